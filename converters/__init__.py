@@ -1,0 +1,1 @@
+"""Source containers, layouts and exporters."""

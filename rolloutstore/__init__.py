@@ -1,0 +1,1 @@
+"""Compressed, crash-safe rollout datasets that read into torch at memory-map speed."""

@@ -1,0 +1,1 @@
+"""Which rows to read: windows, fields and samplers."""

@@ -1,0 +1,1 @@
+"""Stores, episodes and every way to change them."""
