@@ -1,0 +1,63 @@
+"""Narrow columns and episode tables on disk: uncompressed Arrow IPC files of one record batch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rolloutstore.format import disk
+from rolloutstore.format.checksums import FileEntry, entry_of_file
+from rolloutstore.format.schema import Column
+
+
+def arrow_type(column: Column) -> pa.DataType:
+    kind = pa.large_string() if column.is_text else pa.from_numpy_dtype(column.dtype)
+    for size in reversed(column.shape):
+        kind = pa.list_(kind, size)
+    return kind
+
+
+def to_arrow(rows: NDArray[Any]) -> pa.Array:
+    """One nested fixed-size list for each axis of a row."""
+    array = pa.array(rows.reshape(-1), pa.large_string() if rows.dtype.kind == "O" else None)
+    for size in reversed(rows.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def to_numpy(array: pa.Array, column: Column) -> NDArray[Any]:
+    """The rows of an array without nulls."""
+    count = len(array)
+    for _ in column.shape:
+        array = array.flatten()
+    rows: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    return rows.reshape(count, *column.shape)
+
+
+def write_table(path: Path, arrays: Mapping[str, pa.Array]) -> tuple[FileEntry, dict[str, int]]:
+    """Writes durably, and returns where in the file each array's values begin."""
+    batch = pa.record_batch(list(arrays.values()), names=list(arrays))
+    with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+    disk.sync(path)
+    entry = entry_of_file(path)
+    mapped = pa.py_buffer(disk.map_file(path, entry.size))
+    stored = pa.ipc.open_file(mapped).get_batch(0)
+    offsets = {
+        name: 0 if pa.types.is_large_string(array.type) else array.buffers()[-1].address - mapped.address
+        for name, array in zip(arrays, stored.columns, strict=True)
+    }
+    return entry, offsets
+
+
+def read_table(data: bytes | NDArray[np.uint8]) -> pa.Table:
+    """Parses a file whose checksums have passed: Arrow can abort the process on a flipped bit."""
+    try:
+        table = pa.ipc.open_file(pa.py_buffer(data)).read_all()
+        table.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise disk.DamagedFileError(f"Arrow cannot read it ({error})") from None
+    return table

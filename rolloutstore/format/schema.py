@@ -1,0 +1,150 @@
+"""What a store holds: its step columns and its per-episode values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rolloutstore.errors import SchemaError, unknown_column
+
+TEXT = np.dtype(object)
+DTYPES: Mapping[str, np.dtype[Any]] = {
+    **{np.dtype(code).name: np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()},  # noqa: SIM905
+    "text": TEXT,
+}
+RESERVED_VALUES = ("id", "length", "source")
+MAX_ROW_BYTES = 1 << 30
+MAX_AXES = 16
+WIDE_ROW_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Column:
+    """The dtype and shape of one row, and the rows that each episode has besides its steps."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    history: int = 0
+    final: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.dtype == TEXT)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        extras = [f"{self.history} history rows"] * bool(self.history) + ["a final row"] * self.final
+        shape = f"[{', '.join(map(str, self.shape))}]" if self.shape else ""
+        return dtype_name(self.dtype) + shape + (" with " + " and ".join(extras) if extras else "")
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "text" if dtype == TEXT else dtype.name
+
+
+def extra_rows(column: Column) -> int:
+    return column.history + column.final
+
+
+def is_wide(column: Column) -> bool:
+    return column.row_bytes >= WIDE_ROW_BYTES
+
+
+def describe(name: str, dtype: Any, shape: tuple[int, ...], history: int = 0, final: bool = False) -> Column:
+    """The column for such rows, or a SchemaError if the format cannot hold them."""
+    check_text(name, "A name")
+    dtype = np.dtype(dtype)
+    stored = TEXT if dtype.kind in "OUT" else DTYPES.get(dtype.name)
+    if stored is None:
+        raise SchemaError(f"{name!r} has dtype {dtype}. Cast it to bool, an integer, float16/32/64 or str.")
+    column = Column(stored, tuple(int(size) for size in shape), history, final)
+    if column.is_text and shape:
+        raise SchemaError(f"{name!r} has text or objects of shape {shape}. Give numbers, or one string a row.")
+    if not 0 < column.row_bytes <= MAX_ROW_BYTES or len(shape) > MAX_AXES:
+        raise SchemaError(
+            f"{name!r} has rows of shape {shape}. A row holds 1 byte to 1 GiB in up to {MAX_AXES} axes: "
+            "leave it out or split it."
+        )
+    return column
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise SchemaError(f"{what} must be a string, but is {type(text).__name__} {text!r:.60}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise SchemaError(f"{what} is not valid Unicode: {text!r:.60}. Replace its surrogates.") from None
+    return text
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    values: Mapping[str, Column] = field(default_factory=dict)
+    # Computed columns, which a segment may lack, each with a token that changes when it is replaced.
+    added: Mapping[str, str] = field(default_factory=dict)
+    # Added columns still being computed, under their token, each with the name that it will take.
+    pending: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def visible(self) -> dict[str, Column]:
+        return {name: column for name, column in self.columns.items() if name not in self.pending}
+
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            raise unknown_column(name, self.visible)
+        return self.columns[name]
+
+    def without(self, name: str) -> "Schema":
+        return replace(
+            self,
+            columns={key: column for key, column in self.columns.items() if key != name},
+            added={key: token for key, token in self.added.items() if key != name},
+            pending={key: target for key, target in self.pending.items() if key != name},
+        )
+
+    def accepting(self, incoming: "Schema") -> "Schema":
+        """This schema once episodes of `incoming` have joined, or a SchemaError if they do not fit."""
+        if self.columns:
+            self._check_columns(incoming.columns)
+        columns = self.columns or incoming.columns
+        values = dict(self.values)
+        for name, value in incoming.values.items():
+            if name in RESERVED_VALUES or name in columns:
+                raise SchemaError(f"The per-episode value {name!r} has the name of a column. Rename it.")
+            values[name] = _common_value(name, values.get(name, value), value)
+        return replace(self, columns=columns, values=values)
+
+    def _check_columns(self, incoming: Mapping[str, Column]) -> None:
+        for name, column in incoming.items():
+            if name not in self.columns:
+                raise SchemaError(
+                    f"The episode does not fit the store. {unknown_column(name, self.visible)} "
+                    "Rename it, leave it out, or add it to the stored episodes with add_columns."
+                )
+            if column != self.columns[name]:
+                raise SchemaError(
+                    f"The episode does not fit the store: {name!r} is {column}, and the store's is "
+                    f"{self.columns[name]}. Cast or reshape it, or write to another store."
+                )
+        missing = [name for name in self.columns if name not in incoming and name not in self.added]
+        if missing:
+            raise SchemaError(
+                f"The episode does not fit the store: it lacks {', '.join(map(repr, missing))}. "
+                "Give every column, or write to another store."
+            )
+
+
+def _common_value(name: str, known: Column, value: Column) -> Column:
+    if known == value:
+        return known
+    # Python has no dtypes: a return of 0 and one of 0.5 are the same kind of value.
+    if known.shape == value.shape and {known.dtype.name, value.dtype.name} == {"int64", "float64"}:
+        return Column(DTYPES["float64"], value.shape)
+    raise SchemaError(f"The per-episode value {name!r} is {value}, and was {known}. Give it one type and shape.")
