@@ -61,9 +61,7 @@ def _segment_document(segment: SegmentEntry) -> dict[str, Any]:
     return {
         **vars(segment),
         "files": {name: vars(entry) for name, entry in segment.files.items()},
-        "columns": {
-            name: {"codec": "arrow", **vars(location)} for name, location in segment.columns.items()
-        },
+        "columns": {name: {"codec": "arrow", **vars(location)} for name, location in segment.columns.items()},
     }
 
 
@@ -108,8 +106,7 @@ def _schema(document: Any) -> Schema:
         for key in ("columns", "values")
     )
     added, pending = (
-        {name: _get(document[key], name, str) for name in _get(document, key, dict)}
-        for key in ("added", "pending")
+        {name: _get(document[key], name, str) for name in _get(document, key, dict)} for key in ("added", "pending")
     )
     _require(pending.keys() <= added.keys() <= columns.keys(), "it adds a column that it does not describe")
     _require(values.keys().isdisjoint([*RESERVED_VALUES, *columns]), "a per-episode value's name is taken")

@@ -124,7 +124,9 @@ class SegmentBuilder:
             piece = np.asarray(rows[part])
             promised = (part.stop - part.start, *column.shape)
             if piece.shape != promised or describe(name, piece.dtype, column.shape).dtype != column.dtype:
-                raise SchemaError(f"Rows of {name!r} from {part.start} on are {piece.dtype}{piece.shape}, not {column}.")
+                raise SchemaError(
+                    f"Rows of {name!r} from {part.start} on are {piece.dtype}{piece.shape}, not {column}."
+                )
             with self._writing():
                 files.append(name, piece)
 

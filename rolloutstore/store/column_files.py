@@ -83,7 +83,11 @@ class ColumnFiles:
     """
 
     def __init__(
-        self, directory: Path, columns: Mapping[str, Column], codec: str, stems: Mapping[str, str] | None = None
+        self,
+        directory: Path,
+        columns: Mapping[str, Column],
+        codec: str,
+        stems: Mapping[str, str] | None = None,
     ) -> None:
         self._directory, self._columns = directory, columns
         self._shards: dict[str, ShardWriter] = {}

@@ -68,7 +68,11 @@ def parse(data: bytes, segment: SegmentEntry) -> tuple[pa.Table, NDArray[np.int6
 
 def conform(table: pa.Table, first_id: int, values: Mapping[str, Column]) -> pa.Table:
     """A segment's table with ids and every value of the store, null where the segment lacks one."""
-    arrays = {"id": np.arange(first_id, first_id + len(table)), "length": table["length"], "source": table["source"]}
+    arrays = {
+        "id": np.arange(first_id, first_id + len(table)),
+        "length": table["length"],
+        "source": table["source"],
+    }
     for name, column in values.items():
         kind = arrow.arrow_type(column)
         try:
@@ -82,4 +86,6 @@ def conform(table: pa.Table, first_id: int, values: Mapping[str, Column]) -> pa.
 def values_of(table: pa.Table, row: int, values: Mapping[str, Column]) -> dict[str, NDArray[Any]]:
     """The values that one episode has, each in its stored dtype."""
     cells = {name: table[name].slice(row, 1).combine_chunks() for name in values}
-    return {name: arrow.to_numpy(cell, values[name])[0, ...].copy() for name, cell in cells.items() if not cell.null_count}
+    return {
+        name: arrow.to_numpy(cell, values[name])[0, ...].copy() for name, cell in cells.items() if not cell.null_count
+    }

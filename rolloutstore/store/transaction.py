@@ -52,6 +52,10 @@ class Change:
     def move_in(self, staged: Path, target: Path) -> None:
         self._moves.append((staged, target))
 
+    def staged_folder(self, entry: SegmentEntry) -> Path | None:
+        """Where a segment of this change lies until it lands."""
+        return next((staged for staged, target in self._moves if target.name == entry.name), None)
+
     def attach(self, name: str, data: bytes) -> None:
         self._attached[name] = data
 

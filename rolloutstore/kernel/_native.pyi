@@ -1,0 +1,36 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+
+def source(
+    layout: int,
+    data: _Array,
+    table: _Array,
+    checked: _Array,
+    rows: int,
+    row_bytes: int,
+    offset: int,
+    unit: int,
+    shift: int,
+    /,
+) -> object: ...
+def gather(
+    handles: list[object],
+    slots: _Array,
+    rows: _Array,
+    count: int,
+    row_bytes: int,
+    out: _Array,
+    revisit: int,
+    operation: int,
+    channels: int,
+    scale: float,
+    /,
+) -> tuple[int, int, int] | None: ...
+def permute(indices: _Array, size: int, key: int, /) -> None: ...
+def locate(bounds: _Array, indices: _Array, out: _Array, /) -> None: ...
+def tree_set(tree: _Array, leaves: int, indices: _Array, values: _Array, /) -> None: ...
+def tree_draw(tree: _Array, leaves: int, fractions: _Array, out: _Array, /) -> None: ...
+def use_vectors(wanted: bool, /) -> bool: ...

@@ -1,0 +1,103 @@
+/* Casts, scales and transposes rows while they are still in cache. */
+#include "kernel.h"
+
+size_t converted_size(const Conversion *conversion, size_t row_bytes) {
+    Operation operation = conversion->operation;
+    return row_bytes * (operation == UINT8_TO_FLOAT32 ? 4 : operation == FLOAT16_TO_FLOAT32 ? 2 : 1);
+}
+
+static float half_to_float(const uint8_t *at) {
+    uint32_t half = at[0] | (uint32_t)at[1] << 8, bits = (half & 0x7FFF) << 13;
+    float value;
+    if ((half & 0x7C00) == 0x7C00) {
+        bits |= 0x7F800000;
+    } else if (half & 0x7C00) {
+        bits += (127 - 15) << 23;
+    } else {
+        value = (float)(half & 0x3FF) * 0x1p-24f;
+        memcpy(&bits, &value, 4);
+    }
+    bits |= (half & 0x8000) << 16;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+/* Converts pixels [first, pixels) of one row. */
+INLINE void convert_from(const Conversion *conversion, const uint8_t *restrict in, size_t first, size_t pixels,
+                         size_t channels, uint8_t *restrict out) {
+    float *floats = (float *)out, scale = conversion->scale;
+    for (size_t c = 0; c < channels; c++) {
+        if (conversion->operation == UINT8_TO_UINT8)
+            for (size_t p = first; p < pixels; p++) out[c * pixels + p] = in[p * channels + c];
+        else if (conversion->operation == UINT8_TO_FLOAT32)
+            for (size_t p = first; p < pixels; p++) floats[c * pixels + p] = in[p * channels + c] * scale;
+        else
+            for (size_t p = first; p < pixels; p++)
+                floats[c * pixels + p] = half_to_float(in + 2 * (p * channels + c)) * scale;
+    }
+}
+
+#if HAVE_AVX2
+AVX2 static inline void store_as_floats(float *out, __m128i bytes, __m256 scale) {
+    _mm256_storeu_ps(out, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)) * scale);
+    _mm256_storeu_ps(out + 8, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))) * scale);
+}
+
+/* One channel of 16 RGB pixels. */
+AVX2 static inline __m128i pick_channel(const uint8_t *in, int channel) {
+    __m128i wanted = _mm_setr_epi8(0, 3, 6, 9, 12, 15, 18, 21, 24, 27, 30, 33, 36, 39, 42, 45);
+    __m128i picked = _mm_setzero_si128();
+    for (int part = 0; part < 3; part++) {
+        __m128i order = _mm_add_epi8(wanted, _mm_set1_epi8((char)(channel - 16 * part)));
+        order |= _mm_cmpgt_epi8(order, _mm_set1_epi8(15)); /* a negative index picks zero */
+        picked |= _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)in + part), order);
+    }
+    return picked;
+}
+
+/* Converts the leading pixels of the usual kinds of row, and returns how many. */
+AVX2 static size_t convert_avx2(const Conversion *conversion, const uint8_t *in, size_t pixels, uint8_t *out) {
+    __m256 scale = _mm256_set1_ps(conversion->scale);
+    float *floats = (float *)out;
+    size_t whole = pixels - pixels % 16;
+    if (conversion->operation == FLOAT16_TO_FLOAT32) {
+        if (conversion->channels != 1) return 0;
+        for (size_t p = 0; p < whole; p += 8)
+            _mm256_storeu_ps(floats + p, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in + 2 * p))) * scale);
+    } else if (conversion->channels == 3) {
+        for (int c = 0; c < 3; c++) {
+            if (conversion->operation == UINT8_TO_FLOAT32)
+                for (size_t p = 0; p < whole; p += 16)
+                    store_as_floats(floats + c * pixels + p, pick_channel(in + 3 * p, c), scale);
+            else
+                for (size_t p = 0; p < whole; p += 16)
+                    _mm_storeu_si128((__m128i *)(out + c * pixels + p), pick_channel(in + 3 * p, c));
+        }
+    } else if (conversion->channels == 1 && conversion->operation == UINT8_TO_FLOAT32) {
+        for (size_t p = 0; p < whole; p += 16)
+            store_as_floats(floats + p, _mm_loadu_si128((const __m128i *)(in + p)), scale);
+    } else {
+        return 0;
+    }
+    return whole;
+}
+#else
+#define convert_avx2(conversion, in, pixels, out) 0
+#endif
+
+void convert_rows(const Conversion *conversion, const uint8_t *in, size_t rows, size_t row_bytes, uint8_t *out) {
+    size_t channels = conversion->channels;
+    if (conversion->operation == COPY) {
+        memcpy(out, in, rows * row_bytes);
+        return;
+    }
+    if (channels == 1) row_bytes *= rows, rows = 1;
+    size_t pixels = row_bytes / channels / (conversion->operation == FLOAT16_TO_FLOAT32 ? 2 : 1);
+    for (; rows; rows--, in += row_bytes, out += converted_size(conversion, row_bytes)) {
+        size_t done = use_vectors ? convert_avx2(conversion, in, pixels, out) : 0;
+        /* Constant channel counts let the compiler vectorise for other CPUs. */
+        if (channels == 1) convert_from(conversion, in, done, pixels, 1, out);
+        else if (channels == 3) convert_from(conversion, in, done, pixels, 3, out);
+        else convert_from(conversion, in, done, pixels, channels, out);
+    }
+}

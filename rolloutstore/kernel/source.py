@@ -1,0 +1,62 @@
+"""What a gather reads from, and what it does to the rows. The numbers are those of c/kernel.h."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_CHECKSUM = 1
+    BAD_ENCODING = 2
+    BAD_ROW = 3
+
+
+class Layout(IntEnum):
+    FLAT = 0
+    BITS = 1
+    RAW_CHUNKS = 2
+    LZ4_CHUNKS = 3
+    BLOSC_CHUNKS = 4  # any other Blosc frames; only the twin reads them
+
+
+class Operation(IntEnum):
+    COPY = 0
+    UINT8_TO_UINT8 = 1
+    UINT8_TO_FLOAT32 = 2
+    FLOAT16_TO_FLOAT32 = 3
+
+
+class Conversion(NamedTuple):
+    operation: Operation = Operation.COPY
+    channels: int = 1  # above 1, a row of [pixels, channels] becomes [channels, pixels]
+    scale: float = 1.0
+
+
+COPY = Conversion()
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One column in one mapped file."""
+
+    layout: Layout
+    data: NDArray[np.uint8]
+    table: NDArray[Any]  # a uint32 checksum a block, or a uint64 offset and size a chunk
+    checked: NDArray[np.uint8]  # a flag a block or chunk, set once its checksum has passed
+    rows: int
+    row_bytes: int
+    offset: int  # FLAT and BITS: of row 0
+    unit: int  # FLAT and BITS: log2 of the bytes in a block. Chunks: rows in a chunk
+    shift: int = 0  # added to the rows asked for
+
+
+class GatherError(Exception):
+    def __init__(self, status: Status, slot: int) -> None:
+        super().__init__(status, slot)
+        self.status, self.slot = status, slot

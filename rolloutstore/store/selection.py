@@ -1,0 +1,102 @@
+"""How a view chooses its episodes, in a form that pickles small and can be applied to a later snapshot."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolloutstore.errors import ArgumentError, unknown_column
+from rolloutstore.kernel.source import Indices
+
+
+@dataclass(frozen=True, eq=False)
+class IdRuns:
+    """A sequence of ids, kept as runs of consecutive ones."""
+
+    firsts: Indices
+    counts: Indices
+
+    @classmethod
+    def of(cls, ids: Indices) -> "IdRuns":
+        starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
+        return cls(ids[starts], np.diff(starts, append=len(ids)))
+
+    def expand(self) -> Indices:
+        return expand_runs(self.firsts, self.counts)
+
+
+def expand_runs(firsts: Indices, counts: Indices) -> Indices:
+    """first, first + 1, ... for each run, joined."""
+    joined: Indices = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return joined
+
+
+def find_ids(known: Indices, wanted: Indices) -> Indices:
+    """The position of each wanted id among the known ones, or -1."""
+    if not len(known):
+        return np.full(len(wanted), -1)
+    order = np.argsort(known, kind="stable")
+    positions = order[np.minimum(np.searchsorted(known[order], wanted), len(known) - 1)]
+    return np.where(known[positions] == wanted, positions, -1)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """Episodes picked by position. They stay the same ones, so a refresh cannot move test data into training."""
+
+    ids: IdRuns
+
+    def positions(self, table: pa.Table) -> Indices:
+        found = find_ids(table["id"].to_numpy(), self.ids.expand())
+        return found[found >= 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    expression: pc.Expression
+
+    def positions(self, table: pa.Table) -> Indices:
+        if not len(table) and table.num_columns == 3:
+            return np.zeros(0, np.int64)  # a store that awaits its first episode has no values yet
+        position = "_" * (1 + max(map(len, table.schema.names)))
+        try:
+            kept = table.append_column(position, [np.arange(len(table))]).filter(self.expression)
+        except (pa.ArrowException, TypeError) as error:
+            cause = str(error).splitlines()[0]
+            if "FieldRef.Name(" in cause:
+                name = cause.partition("FieldRef.Name(")[2].rpartition(") in ")[0]
+                raise unknown_column(name, table.schema.names, "per-episode value") from None
+            raise ArgumentError(f"The filter {self.expression} does not fit store.episodes: {cause}") from None
+        positions: Indices = kept[position].to_numpy()
+        return np.sort(positions)
+
+
+@dataclass(frozen=True)
+class Split:
+    fraction: float
+    seed: int
+    by: str
+    held_out: bool
+
+    def positions(self, table: pa.Table) -> Indices:
+        if self.by not in table.schema.names:
+            raise unknown_column(self.by, table.schema.names, "per-episode value")
+        if table[self.by].null_count:
+            raise ArgumentError(
+                f"{table[self.by].null_count} episodes have no {self.by!r} to split by. Filter them out."
+            )
+        held_out = np.array([self._draw(key) < self.fraction for key in table[self.by].to_pylist()], bool)
+        return np.flatnonzero(held_out == self.held_out)
+
+    def _draw(self, key: Any) -> float:
+        if isinstance(key, float) and key.is_integer():
+            key = int(key)  # a later episode may widen a column of integers
+        digest = hashlib.blake2b(json.dumps([self.seed, key]).encode(), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+Step = Chosen | Filter | Split
