@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from rolloutstore.errors import ArgumentError, RolloutStoreWarning
 
 if TYPE_CHECKING:
-    from rolloutstore.kernel import _native as native
+    from rolloutstore.kernel import _native
+
+    native = _native
 else:
     try:
         native = importlib.import_module("rolloutstore.kernel._native")

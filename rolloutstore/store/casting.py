@@ -23,7 +23,7 @@ def checked_cast(array: NDArray[Any], dtype: DTypeLike, what: str) -> NDArray[An
             lost = result != array
             if array.dtype.kind == "f" and target.kind != "b":
                 # Where a cast saturates, the largest integer compares equal to the float past it.
-                lost |= array >= np.float64(np.iinfo(target).max + 1)
+                lost |= array >= np.float64(np.iinfo(target.name).max + 1)
     if lost.any():
         raise CastError(
             f"{what} holds {array[lost].flat[0]}, which overflows or does not fit {target}. "

@@ -22,7 +22,7 @@ class RowFunction:
         dtype: DTypeLike | None,
         device: Any,
     ) -> None:
-        self._inputs = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        self._inputs: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         if not self._inputs or not all(isinstance(x, str) or hasattr(x, "_prepare_rows") for x in self._inputs):
             raise ArgumentError(f"inputs must list one or more column names or Fields, not {inputs!r}.")
         self.columns: list[str] = [x if isinstance(x, str) else x.column for x in self._inputs]
@@ -45,8 +45,9 @@ class RowFunction:
                     f"For {len(rows[0])} input rows, the function gave {name!r} the shape {array.shape}. "
                     "Return one row for each."
                 )
-            cast = self._dtype is not None and array.dtype.kind in "biuf"
-            results[name] = checked_cast(array, self._dtype, f"The output {name!r}") if cast else array
+            if self._dtype is not None and array.dtype.kind in "biuf":
+                array = checked_cast(array, self._dtype, f"The output {name!r}")
+            results[name] = array
         if not results:
             raise SchemaError("The function returned no columns. Return a dict such as {'mu': ..., 'logvar': ...}.")
         return results

@@ -1,0 +1,113 @@
+"""Turns the `fields` argument of Windows into readers of one store."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rolloutstore.errors import ArgumentError, unknown_column
+from rolloutstore.sampling.cursor import Cursor
+from rolloutstore.sampling.field_readers import (
+    BOOL,
+    INT64,
+    Batch,
+    EpisodeValue,
+    FieldReader,
+    LatentField,
+    Outputs,
+    Reach,
+    StepField,
+    value_columns,
+)
+from rolloutstore.sampling.fields import AnyField, Field, Latent, Next, NStep
+from rolloutstore.sampling.placement import Geometry
+from rolloutstore.sampling.transitions import NextField, NStepField
+from rolloutstore.store.store import Store
+
+Fields = Mapping[str, str | AnyField] | Sequence[str | Field]
+
+
+def named_fields(fields: Fields) -> dict[str, AnyField]:
+    if not isinstance(fields, Mapping):
+        listed = [fields] if isinstance(fields, str) else list(fields)
+        fields = {field.column if isinstance(field, Field) else field: field for field in listed}
+        if len(fields) < len(listed):
+            raise ArgumentError("fields lists a column twice. Give a dict, with a name for each.")
+    for name, field in fields.items():
+        if not isinstance(name, str) or not isinstance(field, str | AnyField):
+            raise ArgumentError(
+                f"fields maps names to column names, Field, Next, NStep or Latent, but has {name!r:.60}: {field!r:.60}."
+            )
+    return {name: Field(field) if isinstance(field, str) else field for name, field in fields.items()}
+
+
+def bind(store: Store, fields: Mapping[str, AnyField], geometry: Geometry) -> list[FieldReader]:
+    """A reader for each field, for each of their own masks, and for the batch's flags."""
+    readers: list[FieldReader] = []
+    for name, field in fields.items():
+        reader = _bind_field(store, name, field, geometry.join)
+        readers.append(reader)
+        reach, span = reader.reach, geometry.length and geometry.span
+        if geometry.padded and reach and (reach.offset, reach.rows or span, reach.every) != (0, span, 1):
+            readers.append(_FieldMask(f"_mask/{name}", reach))
+    readers.append(_BatchFlags(geometry))
+    names = ["_weight", *(name for reader in readers for name in reader.outputs(1))]
+    for name in set(names):
+        if names.count(name) > 1:
+            raise ArgumentError(f"Two arrays of a batch would be named {name!r}. Give that field another name.")
+    return readers
+
+
+def _bind_field(store: Store, name: str, field: AnyField, joined: bool) -> FieldReader:
+    if isinstance(field, Next):
+        return NextField(store, name, field)
+    if isinstance(field, NStep):
+        return NStepField(store, name, field)
+    if isinstance(field, Latent):
+        return LatentField(store, name, field)
+    if field.column in store.schema:
+        return StepField(store, name, field)
+    if field.column in value_columns(store):
+        return EpisodeValue(store, name, field, joined)
+    raise unknown_column(field.column, [*store.schema, *value_columns(store)])
+
+
+class _FieldMask(FieldReader):
+    def __init__(self, name: str, reach: Reach) -> None:
+        self._name, self._reach = name, reach
+
+    def outputs(self, span: int) -> Outputs:
+        return {self._name: ((self._reach.rows or span,), BOOL)}
+
+    def fill(self, cursor: Cursor, out: Batch, noise: np.random.Generator | None) -> None:
+        out[self._name][...] = self._reach.steps(cursor).exist(self._reach.final)
+
+
+class _BatchFlags(FieldReader):
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
+
+    def outputs(self, span: int) -> Outputs:
+        flags = dict.fromkeys(("_mask", "_learn", "_first"), ((span,), BOOL))
+        return {"_episode": ((span,) * self._geometry.join, INT64), "_start": ((), INT64), **flags}
+
+    def fill(self, cursor: Cursor, out: Batch, noise: np.random.Generator | None) -> None:
+        geometry, mask, learn, first = self._geometry, out["_mask"], out["_learn"], out["_first"]
+        out["_start"][...] = cursor.starts
+        if cursor.is_simple:
+            mask.fill(True)
+            first.fill(False)
+            first[:, 0] = cursor.starts == 0
+        else:
+            steps = cursor.steps()
+            mask[...], first[...] = steps.exist(), steps.t == 0
+        learn[...] = mask
+        if geometry.burn_in:
+            learn[:, : geometry.burn_in] = False
+        if geometry.lookahead and geometry.length is None:
+            learn &= steps.t < steps.lengths - geometry.lookahead
+        elif geometry.lookahead:
+            learn[:, -geometry.lookahead :] = False
+        if geometry.join:
+            out["_episode"][...] = np.where(mask, cursor.index.ids[steps.episodes], -1)
+        else:
+            out["_episode"][...] = cursor.index.ids.take(cursor.episodes)

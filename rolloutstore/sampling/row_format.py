@@ -1,0 +1,149 @@
+"""A field's cast, scale, normalisation and transposition: in the kernel where it can, else in NumPy."""
+
+import math
+import numbers
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutstore.errors import ArgumentError, CastError
+from rolloutstore.format.schema import DTYPES, Column
+from rolloutstore.kernel.source import COPY, Conversion, Indices, Operation
+from rolloutstore.store.casting import checked_cast
+from rolloutstore.store.column_reader import ColumnReader
+from rolloutstore.store.stats import Normalizer, Stats
+
+_KERNEL_OPERATIONS = {
+    ("uint8", "uint8"): Operation.UINT8_TO_UINT8,
+    ("uint8", "float32"): Operation.UINT8_TO_FLOAT32,
+    ("float16", "float32"): Operation.FLOAT16_TO_FLOAT32,
+}
+
+
+class FormatOptions(Protocol):
+    @property
+    def column(self) -> str: ...
+    @property
+    def stack(self) -> int | None: ...
+    @property
+    def dtype(self) -> Any: ...
+    @property
+    def scale(self) -> float | None: ...
+    @property
+    def normalize(self) -> Stats | Normalizer | None: ...
+    @property
+    def channels_first(self) -> bool: ...
+    @property
+    def fill(self) -> float | str: ...
+
+
+def numeric_dtype(dtype: Any) -> np.dtype[Any]:
+    """Takes NumPy's and torch's dtypes, and their names."""
+    try:
+        name = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype).name
+    except TypeError:
+        name = ""
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype must be bool, an integer type or float16/32/64, not {dtype!r}.")
+    return DTYPES[name]
+
+
+def check_format(options: FormatOptions) -> None:
+    if options.scale is not None and not (isinstance(options.scale, numbers.Real) and math.isfinite(options.scale)):
+        raise ArgumentError(f"scale must be a finite number, not {options.scale!r}.")
+    if not isinstance(options.normalize, Stats | Normalizer | None):
+        raise ArgumentError(f"normalize takes store.stats(name) or its to_range(), not {options.normalize!r:.60}.")
+    if not isinstance(options.fill, numbers.Real) and options.fill != "edge":
+        raise ArgumentError(f"fill must be a number or 'edge', not {options.fill!r}.")
+    if options.dtype is not None and numeric_dtype(options.dtype).kind != "f" and _rescales(options):
+        raise ArgumentError(f"scale and normalize need a float dtype, not {options.dtype}. Leave dtype out.")
+
+
+def _rescales(options: FormatOptions) -> bool:
+    return options.scale is not None or options.normalize is not None
+
+
+class RowFormat:
+    def __init__(self, options: FormatOptions, column: Column) -> None:
+        self._name, self._column, self._scale = options.column, column, options.scale
+        default = DTYPES["float32"] if _rescales(options) else column.dtype
+        self.dtype = default if options.dtype is None else numeric_dtype(options.dtype)
+        if column.is_text and self.dtype != column.dtype:
+            raise ArgumentError(f"{self._name!r} is text, so it has no dtype, scale or normalize. Remove them.")
+        self._working = np.promote_types(self.dtype, np.float32) if _rescales(options) else self.dtype
+        self.shape, self._channels = self._arrange(options)
+        self._center_and_spread = self._normalization(options.normalize)
+        self._conversion = self._kernel_conversion()
+        self._check_fill(options.fill)
+
+    def _arrange(self, options: FormatOptions) -> tuple[tuple[int, ...], int]:
+        """A served row's shape, and the number of channels to move to its front."""
+        shape = self._column.shape
+        if not options.channels_first:
+            return shape, 1
+        if len(shape) < 2:
+            raise ArgumentError(f"channels_first is for images, but {self._name!r} is {self._column}. Remove it.")
+        if len(shape) == 2:  # grey: a stack is the channel axis, or else there is one channel
+            return shape if options.stack else (1, *shape), 1
+        return (shape[-1], *shape[:-1]), shape[-1]
+
+    def _transposed(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return (np.moveaxis(rows, -1, 1) if self._channels > 1 else rows).reshape(len(rows), *self.shape)
+
+    def _normalization(self, normalize: Stats | Normalizer | None) -> list[NDArray[Any]]:
+        if normalize is None:
+            return []
+        normalizer = normalize.standard() if isinstance(normalize, Stats) else normalize
+        try:
+            parts = [np.broadcast_to(part, (1, *self._column.shape)) for part in (normalizer.center, normalizer.spread)]
+        except ValueError:
+            raise ArgumentError(
+                f"normalize has the shape {np.shape(normalizer.center)}, but {self._name!r} is {self._column}. "
+                f"Use store.stats({self._name!r})."
+            ) from None
+        if not (np.isfinite(parts).all() and parts[1].all()):
+            raise ArgumentError(f"The statistics for {self._name!r} are not finite. Look for inf or NaN in it.")
+        return [np.ascontiguousarray(self._transposed(part), self._working) for part in parts]
+
+    def _kernel_conversion(self) -> Conversion | None:
+        if self.dtype != self._working:
+            return None
+        if self.dtype == self._column.dtype and self._scale is None and self._channels == 1:
+            return COPY
+        operation = _KERNEL_OPERATIONS.get((self._column.dtype.name, self.dtype.name))
+        scale = 1.0 if self._scale is None else float(self._scale)
+        return None if operation is None else Conversion(operation, self._channels, scale)
+
+    def _check_fill(self, fill: float | str) -> None:
+        if fill != "edge" and not self._column.is_text:
+            try:
+                checked_cast(np.array([fill]), self.dtype, "fill")
+            except CastError:
+                raise ArgumentError(f"fill={fill} does not fit {self._name!r}, served as {self.dtype}.") from None
+
+    def apply(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """New, contiguous rows from stored ones."""
+        values = np.array(self._transposed(checked_cast(rows, self._working, repr(self._name))), order="C")
+        if self._scale is not None:
+            values *= self._working.type(self._scale)
+        self._normalize(values)
+        return checked_cast(values, self.dtype, repr(self._name))
+
+    def _normalize(self, rows: NDArray[Any]) -> None:
+        if self._center_and_spread:
+            rows -= self._center_and_spread[0]
+            rows /= self._center_and_spread[1]
+
+    def read(
+        self, reader: ColumnReader, slots: Indices, rows: Indices, count: int, out: NDArray[Any], revisit: int = 0
+    ) -> None:
+        """As ColumnReader.gather. What a negative row gives is for the caller to overwrite."""
+        if self._conversion is None:
+            stored = np.empty((rows.size * count, *self._column.shape), self._column.dtype)
+            reader.gather(slots, rows, count, stored, COPY, revisit)
+            out[...] = self.apply(stored).reshape(out.shape)
+        else:
+            reader.gather(slots, rows, count, out, self._conversion, revisit)
+            if self._center_and_spread:
+                self._normalize(out.reshape(-1, *self.shape))

@@ -1,0 +1,204 @@
+"""Batches of windows as torch tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rolloutstore.errors import ArgumentError
+from rolloutstore.sampling import fingerprint
+from rolloutstore.sampling.samplers import Shuffle
+from rolloutstore.sampling.schedule import Run, Sampler
+from rolloutstore.sampling.windows import Windows
+from rolloutstore.store.arguments import whole_number
+from rolloutstore.training.prefetch import Prefetcher
+from rolloutstore.training.ranks import default_threads, rank_and_world_size
+from rolloutstore.training.tensors import delivery_to, usable_device
+
+Batch = dict[str, Any]
+_STATE_VERSION = 1
+
+
+class _EndlessError(ArgumentError, TypeError):
+    """A TypeError too, which is how list() and tqdm learn that there is no length."""
+
+
+class Loader:
+    """Iterates over batches: dicts of tensors, [batch, time, ...].
+
+    A finished pass advances the epoch; after `break`, iteration goes on where it stopped. The same seed gives
+    the same batches whatever `threads` and `prefetch` are. `batch_size` is per rank. `transform(batch,
+    generator)` returns the batch to deliver, and its torch generator is seeded anew for each batch.
+    """
+
+    def __init__(
+        self,
+        windows: Windows,
+        batch_size: int,
+        *,
+        sampler: Sampler | None = None,
+        seed: int = 0,
+        device: str | int | torch.device = "cpu",
+        threads: int | None = None,
+        prefetch: int = 2,
+        drop_last: bool = False,
+        even: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        transform: Callable[[Batch, torch.Generator], Batch] | None = None,
+    ) -> None:
+        if not isinstance(windows, Windows):
+            raise ArgumentError(f"Loader takes Windows, not a {type(windows).__name__}. Use rs.Windows(store, length).")
+        if not isinstance(sampler, Sampler | None):
+            raise ArgumentError(f"sampler must be one such as rs.Shuffle() or rs.Uniform(), not {sampler!r:.80}.")
+        self._run = Run(
+            whole_number("batch_size", batch_size, 1),
+            whole_number("seed", seed),
+            *rank_and_world_size(rank, world_size),
+            bool(drop_last),
+            bool(even),
+        )
+        self._threads = default_threads() if threads is None else whole_number("threads", threads, 0)
+        self._prefetch = whole_number("prefetch", prefetch, 0)
+        self._device, self._transform = usable_device(device), transform
+        self._delivery = delivery_to(self._device)
+        self._sampler = sampler or Shuffle()
+        self._schedule = self._sampler._schedule(windows, self._run)
+        self._epoch = self._position = 0
+        # The prefetcher whose batches follow on from the position. Any other is out of date.
+        self._current: Prefetcher | None = None
+
+    @property
+    def windows(self) -> Windows:
+        return self._schedule.windows
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        if self._schedule.batches is None:
+            raise _EndlessError(f"{type(self._sampler).__name__} is endless. Take batches with itertools.islice.")
+        return self._schedule.batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._position and self._is_spent():  # a refresh has shortened the epoch
+            self._next_epoch()
+        epoch = self._epoch
+        while self._epoch == epoch:
+            if self._is_spent():
+                self._next_epoch()
+            else:
+                yield from self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        """Until the epoch ends, or something else moves the position."""
+        schedule = self._schedule
+        prefetcher = Prefetcher(schedule, self._delivery, self._threads, self._prefetch, self._epoch, self._position)
+        self._current, end, is_plain = prefetcher, schedule.batches, schedule.can_group and not self._transform
+        try:
+            while prefetcher.is_ours:
+                for batch in prefetcher.take():
+                    finished = batch if is_plain else self._finish(batch)
+                    self._position += 1
+                    if self._position == end:
+                        self._next_epoch()
+                    yield finished
+                    if self._current is not prefetcher:
+                        return
+                del batch, finished  # so that their memory can take the next ones
+        finally:
+            if self._current is prefetcher:
+                self._current = None
+            prefetcher.close()
+
+    def _finish(self, batch: Batch) -> Batch:
+        for name, array in self._schedule.deliver(self._position).items():
+            batch[name] = torch.from_numpy(array).to(self._device, non_blocking=True)
+        if self._transform is None:
+            return batch
+        seed = self._run.key("transform", self._run.rank, self._epoch, self._position)
+        generator = torch.Generator("cpu" if self._device.type == "meta" else self._device).manual_seed(seed)
+        transformed = self._transform(batch, generator)
+        return batch if transformed is None else transformed
+
+    def _is_spent(self) -> bool:
+        return self._schedule.batches is not None and self._position >= self._schedule.batches
+
+    def _next_epoch(self) -> None:
+        self._move_to(self._epoch + 1, 0)
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self._epoch, self._position, self._current = epoch, position, None
+
+    def refresh(self) -> None:
+        """Takes in appended and evicted episodes, keeping filters, priorities and the count of batches."""
+        before = self.windows
+        schedule = self._schedule.refreshed(before.refresh())
+        if schedule is not self._schedule or schedule.windows is not before:
+            self._schedule, self._current = schedule, None
+
+    def seek(self, batches: int) -> None:
+        """Goes on as if this many batches had been delivered since the start."""
+        self._schedule.seek()
+        batches, per_epoch = whole_number("batches", batches, 0), self._schedule.batches
+        self._move_to(*(divmod(batches, per_epoch) if per_epoch else (0, batches)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and tensors, which `torch.load` takes with `weights_only=True`."""
+        sources = self._schedule.sources()
+        return {
+            "version": _STATE_VERSION,
+            "stores": fingerprint.store_ids(sources),
+            "episodes": fingerprint.episodes_digest(sources),
+            "arguments": self._arguments(),
+            "epoch": self._epoch,
+            "position": self._position,
+            "sampler": _with_tensors(self._schedule.state()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Resumes at the batch after the last one delivered.
+
+        With `strict=False`, the store may have gained and lost episodes since. The rest keep their priorities.
+        """
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise ArgumentError("This is not the state of a Loader. Pass what loader.state_dict() returned.")
+        sources = self._schedule.sources()
+        for name, value in self._arguments().items():
+            if state["arguments"].get(name) != value:
+                raise ArgumentError(
+                    f"The state is of a Loader with {name}={state['arguments'].get(name)}, and this one has "
+                    f"{name}={value}. Use the same arguments, or start afresh."
+                )
+        if list(state["stores"]) != fingerprint.store_ids(sources):
+            raise ArgumentError("The state is from other data: another store. Open the same one, or start afresh.")
+        same_data = state["episodes"] == fingerprint.episodes_digest(sources)
+        if strict and not same_data:
+            raise ArgumentError(
+                "The state is from other data: the store's episodes or columns differ. Use the same view, or pass "
+                "strict=False if writers have changed it since."
+            )
+        self._schedule.restore(dict(state["sampler"]), same_data)
+        self._move_to(state["epoch"], state["position"])
+
+    def _arguments(self) -> dict[str, str]:
+        run = {name: repr(value) for name, value in vars(self._run).items() if name != "rank"}
+        return {**run, "sampler": self._sampler._arguments(), **fingerprint.arguments_of(self.windows)}
+
+    def __repr__(self) -> str:
+        place = f"batch {self._position} of epoch {self._epoch}"
+        return f"<Loader: {self._sampler!r:.100}, batch_size {self._run.batch_size}, at {place}>"
+
+
+def _with_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tensors(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_tensors, value))
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
