@@ -1,0 +1,81 @@
+"""torch's storages and tensors as NumPy arrays, without torch."""
+
+import math
+import struct
+from typing import IO, Any
+
+import numpy as np
+from rolloutstore.converters.containers.inert import InertUnpickler, Stored
+from rolloutstore.converters.containers.streams import read_exactly
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.limits import check_decoded_size
+from rolloutstore.ingest.protocol import Unstorable
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+_DTYPES = {
+    "BoolStorage": "?",
+    "ByteStorage": "u1",
+    "CharStorage": "i1",
+    "ShortStorage": "<i2",
+    "IntStorage": "<i4",
+    "LongStorage": "<i8",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": "<u2",
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+    "ComplexFloatStorage": "<c8",
+    "ComplexDoubleStorage": "<c16",
+    "UntypedStorage": "u1",
+    "uint16": "<u2",
+    "uint32": "<u4",
+    "uint64": "<u8",
+}
+
+
+def storage_key(stored: Stored) -> str:
+    key = stored.reference[2]
+    return key.decode() if isinstance(key, bytes) else str(key)
+
+
+def load_legacy(file: IO[bytes]) -> Any:
+    """The recorded content of a file from before torch 1.6: five pickles, then each storage's memory."""
+    magic, _, system = (InertUnpickler(file).load() for _ in range(3))
+    if magic != LEGACY_MAGIC:
+        raise SourceError("it does not start as a torch file does.")
+    if not system.get("little_endian", True):
+        raise SourceError("it was saved on a big-endian machine. Load and save it again with torch.")
+    unpickler = InertUnpickler(file)
+    content = unpickler.load()
+    kinds = {storage_key(stored): stored.reference[1].name for stored in unpickler.stored}
+    memory = {}
+    for listed in InertUnpickler(file).load():
+        key = listed.decode() if isinstance(listed, bytes) else listed
+        (count,) = struct.unpack("<q", read_exactly(file, 8))
+        memory[key] = read_exactly(file, count * np.dtype(_DTYPES[kinds[key]]).itemsize)
+    for stored in unpickler.stored:
+        stored.data = memory[storage_key(stored)]
+    return content
+
+
+def view(storage: Stored, args: tuple[Any, ...], stored_bytes: int) -> Any:
+    """The tensor that the arguments of one of torch's `_rebuild_tensor` functions describe."""
+    _, offset, shape, strides = args[:4]
+    kind = storage.reference[1].name
+    if kind == "UntypedStorage" and len(args) > 6:
+        kind = args[6].name
+    if kind not in _DTYPES:
+        return Unstorable(f"it is a tensor of {kind}")
+    if len(storage.reference) > 5 and storage.reference[5]:  # torch 0.3 could save a view of a storage
+        offset += storage.reference[5][1]
+    dtype = np.dtype(_DTYPES[kind])
+    if math.prod(shape) == 0:
+        return np.empty(shape, dtype)
+    check_decoded_size(math.prod(shape) * dtype.itemsize, stored_bytes)
+    # NumPy refuses an offset or strides that leave the buffer.
+    memory = np.frombuffer(storage.data, np.uint8)
+    array = np.ndarray(shape, dtype, memory, offset * dtype.itemsize, [s * dtype.itemsize for s in strides])
+    if kind == "BFloat16Storage":  # the upper half of a float32, so this is exact
+        return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+    return array

@@ -1,0 +1,111 @@
+"""Which data files of one folder are parts of the same episodes."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from rolloutstore.converters.folders import words
+
+from rolloutstore.ingest.names import natural_key, usual_role
+
+_Tokens = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """`files` maps each to the name that its array gets if it has none."""
+
+    name: str
+    stem: str
+    files: tuple[tuple[str, str], ...]
+    optional: tuple[str, ...] = ()  # logs nearby, which join only if they fit
+    one_step_each: tuple[str, ...] = ()
+
+
+def folder_of(paths: list[str]) -> str:
+    folders = [path.split("/")[:-1] for path in paths]
+    shared = [parts[0] for parts in zip(*folders, strict=False) if len(set(parts)) == 1]
+    return "/".join(shared) or "."
+
+
+def whole_folder(paths: list[str], frames: int) -> Bundle | None:
+    """Everything beside `frames` frames as one bundle, unless the files are a numbered series of their own."""
+    counts = Counter(map(words.series, paths))
+    numbered = [path for path in paths if counts[words.series(path)] > 1]
+    per_frame = all(map(words.is_json, numbered)) and len({words.series(path) for path in numbered}) == 1
+    if numbered and not (per_frame and len(numbered) * 2 > frames):
+        return None
+    files = tuple(
+        (path, _column(path) or words.stem(path)) for path in sorted(set(paths) - set(numbered), key=natural_key)
+    )
+    return Bundle(folder_of(paths), "", files, one_step_each=tuple(sorted(numbered, key=natural_key)))
+
+
+def bundles(paths: list[str]) -> list[Bundle]:
+    """Files named after columns (`obs_3.npy`, `actions_3.npy`) go together; so do `3.npz` and `3.json`."""
+    found, rest = _column_files(paths)
+    by_stem = defaultdict(list)
+    for path in rest:
+        by_stem[words.stem(path)].append(path)
+    for stem, members in by_stem.items():
+        binary = [path for path in members if not words.is_text(path)]
+        groups = [members] if len(binary) == 1 else [[path] for path in members]
+        for group in groups:
+            name = next((path for path in group if path in binary), group[0])
+            found.append(Bundle(name, stem, tuple((path, _column(path)) for path in group)))
+    mains = [bundle for bundle in found if not words.is_text(bundle.name) or len(bundle.files) > 1]
+    logs = [bundle.name for bundle in found if bundle not in mains[:2] and words.is_text(bundle.name)]
+    if len(mains) == 1 and logs and len(set(map(words.series, logs))) == len(logs):
+        return [Bundle(mains[0].name, mains[0].stem, mains[0].files, tuple(logs))]
+    return found
+
+
+def _split(path: str) -> tuple[_Tokens, str] | None:
+    """The group and the column of a file that is named after a usual column, or lies in such a folder."""
+    tokens = words.tokens(words.stem(path))
+    for size in range(min(len(tokens), 3), 0, -1):
+        for column, group in ((tokens[-size:], tokens[:-size]), (tokens[:size], tokens[size:])):
+            if usual_role("_".join(column)) and (len(column[0]) > 1 or not group):
+                return group, "_".join(column)
+    folder = path.split("/")[-2:-1]
+    return (tokens, folder[0]) if folder and len(folder[0]) > 2 and usual_role(folder[0]) else None
+
+
+def _column(path: str) -> str:
+    split = _split(path)
+    return split[1] if split and len(split[1]) > 1 else ""
+
+
+def _column_files(paths: list[str]) -> tuple[list[Bundle], list[str]]:
+    groups: dict[_Tokens, dict[str, str]] = defaultdict(dict)
+    for path in paths:
+        if split := _split(path):
+            groups[split[0]][path] = split[1]
+    groups = {
+        group: files
+        for group, files in groups.items()
+        if len(files) > 1 or (len(next(iter(files.values()))) > 1 and not words.label("_".join(group)))
+        if len(files) > 1 or not group or words.numbers(*group)
+    }
+    taken = {path for files in groups.values() for path in files}
+    counts = Counter(map(words.series, paths))
+    rest = []
+    for path in paths if groups else ():
+        if path in taken:
+            continue
+        tokens = words.tokens(words.stem(path))
+        splits = [(tokens[:n], tokens[n:]) for n in range(1, len(tokens))]
+        splits += [(tail, head) for head, tail in splits] + [(tokens, (path.split("/")[-2:-1] or ["data"])[0:1])]
+        if counts[words.series(path)] == 1:
+            splits.append(((), tokens))
+        group, column = next(((tuple(g), c) for g, c in splits if tuple(g) in groups), (None, ()))
+        is_array = path.lower().endswith(".npy")
+        if group is None or (words.is_text(path) and not group) or not (is_array or group or len(groups[group]) > 1):
+            rest.append(path)
+        else:
+            groups[group][path] = "_".join(column)
+    found = []
+    for group, files in groups.items():
+        stem, ordered = "_".join(group), sorted(files, key=natural_key)
+        name = f"{folder_of(ordered)}/{stem}".removeprefix("./").rstrip("/") or "."
+        found.append(Bundle(name if len(files) > 1 else ordered[0], stem, tuple((p, files[p]) for p in ordered)))
+    return found, rest if groups else paths

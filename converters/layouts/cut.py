@@ -1,0 +1,138 @@
+"""Finds the episodes in a file's tree: in its lists and groups first, then along its arrays."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from rolloutstore.converters.layouts import markers, records
+from rolloutstore.converters.layouts.flat import cut_flat
+from rolloutstore.converters.layouts.stacked import cut_ragged, cut_stacked
+from rolloutstore.converters.layouts.steps import episode_of, share, step_count
+from rolloutstore.converters.layouts.tree import ARRAYS, Table, flatten, is_tuple, plain, unused
+from rolloutstore.converters.layouts.tuples import name_fields
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.limits import check_depth
+from rolloutstore.ingest.names import name_pattern, natural_key
+from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode
+
+_EPISODE_NAME = re.compile(r"(ep|traj|demo|rollout|run|trial|path|seq)[a-z_\- ]*#", re.IGNORECASE)
+_Parts = list[tuple[str, Any]]
+
+
+def cut(node: Any, reading: Reading, bounded: bool = False, depth: int = 0) -> list[SourceEpisode]:
+    """`bounded` says that `node` was listed as one episode, so that its flags do not cut it."""
+    check_depth(depth)
+    node = unwrapped(node)
+    if isinstance(node, list) and not records.are_columns(node) and records.are_episodes(node, reading):
+        reading.guess("each item of a list is an episode")
+        return _cut_each([(str(index), part) for index, part in enumerate(node)], reading, depth)
+    if not isinstance(node, dict) or records.has_own_steps(node, reading):
+        return cut_table(table_of(node, reading), reading, bounded)
+    parts = _groups(node, reading)
+    rest = {key: value for key, value in node.items() if key not in dict(parts)}
+    if not parts:
+        return cut_table(table_of(node, reading), reading, bounded)
+    if _is_series(parts) and not records.are_episodes([part for _, part in parts], reading):
+        table = table_of([part for _, part in parts], reading)  # numbered steps
+    elif len(parts) > 1 or _is_series(parts):
+        reading.guess(f"each group such as {name_pattern(parts[0][0])!r} is an episode")
+        episodes = _cut_each(parts, reading, depth)
+        share(episodes, flatten(rest, reading), reading)
+        return episodes
+    elif _is_collection(parts[0][1], reading):
+        episodes = cut(parts[0][1], reading, bounded, depth + 1)
+        share(episodes, flatten(rest, reading), reading)
+        return episodes
+    else:
+        table = table_of(parts[0][1], reading)
+    for key, value in flatten(rest, reading).items():
+        table[unused(key, table)] = value
+    return cut_table(table, reading, bounded)
+
+
+def cut_table(table: Table, reading: Reading, bounded: bool = False) -> list[SourceEpisode]:
+    told = reading.options.boundaries is not None and markers.keyword(reading) != "file"
+    if bounded and not told:
+        return [episode_of(table, step_count(table, reading), reading)]
+    episodes = cut_ragged(table, reading) or cut_stacked(table, reading)
+    return cut_flat(table, reading) if episodes is None else episodes
+
+
+def table_of(node: Any, reading: Reading, name: str = "obs") -> Table:
+    """The columns of one run of steps. A bare array is called `name`."""
+    node = unwrapped(node)
+    if isinstance(node, list) and records.are_columns(node):
+        return name_fields(flatten(records.as_fields(node), reading), reading)
+    if isinstance(node, list) and node and is_tuple(node[0]):
+        for row, step in enumerate(node):
+            if not isinstance(step := plain(step), list) or len(step) != len(node[0]):
+                raise SourceError(f"item {row} is not a tuple of {len(node[0])} fields, as the first is.")
+        return name_fields(flatten(records.as_fields([list(f) for f in zip(*node, strict=True)]), reading), reading)
+    table = flatten(node, reading)
+    if "" in table and not isinstance(node, dict):
+        if name == "obs":
+            reading.guess("an array without a name is taken as 'obs'")
+        return {name: table[""]}
+    return table
+
+
+def unwrapped(node: Any) -> Any:
+    """Undoes what saving adds: the `arr_0` of `np.savez`, and groups spelled as `a/b` in a flat archive."""
+    node = plain(node)
+    if not isinstance(node, dict):
+        return node
+    if node and list(node) == [f"arr_{index}" for index in range(len(node))]:
+        return unwrapped(node["arr_0"]) if len(node) == 1 else list(node.values())
+    nested: dict[str, Any] = {}
+    for key, value in node.items():
+        head, _, tail = key.partition("/")
+        if head and tail and head not in node:
+            nested.setdefault(head, {})[tail] = value
+        else:
+            nested[key] = value
+    return nested
+
+
+def _groups(node: dict[str, Any], reading: Reading) -> _Parts:
+    """The children that hold the data, in natural order: a numbered series, or those with usual names."""
+    children = {key: child for key, child in node.items() if not isinstance(child, Attribute)}
+    holding = {key for key, child in children.items() if records.holds_rollouts(unwrapped(child), reading)}
+    patterns = {name_pattern(key) for key in holding}
+    if not holding and children:
+        pattern, count = Counter(map(name_pattern, children)).most_common(1)[0]
+        are_groups = all(isinstance(plain(v), dict) for k, v in children.items() if name_pattern(k) == pattern)
+        if _EPISODE_NAME.fullmatch(pattern) or (are_groups and ("#" in pattern or count == len(children))):
+            patterns = {pattern}
+    keys = [key for key in children if name_pattern(key) in patterns]
+    return [(key, children[key]) for key in sorted(keys, key=natural_key)]
+
+
+def _is_series(parts: _Parts) -> bool:
+    return all("#" in name_pattern(key) for key, _ in parts)
+
+
+def _is_collection(node: Any, reading: Reading) -> bool:
+    node = unwrapped(node)
+    if isinstance(node, list):
+        return not records.are_columns(node) and records.are_episodes(node, reading)
+    return isinstance(node, dict) and not records.has_own_steps(node, reading) and bool(_groups(node, reading))
+
+
+def _cut_each(parts: _Parts, reading: Reading, depth: int) -> list[SourceEpisode]:
+    episodes = []
+    for label, part in parts:
+        part = plain(part)
+        if part is None or (isinstance(part, (list, dict, *ARRAYS)) and getattr(part, "ndim", 1) and not len(part)):
+            episodes.append(SourceEpisode(0, {}, label))
+            continue
+        try:
+            found = cut(part, reading, True, depth + 1)
+        except SourceError as error:
+            if isinstance(error, NotRolloutsError) and not episodes:
+                raise
+            raise SourceError(f"in episode {label}, {error}") from error
+        for episode in found:
+            episode.label = f"{label}/{episode.label}".rstrip("/")
+        episodes += found
+    return episodes

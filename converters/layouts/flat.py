@@ -1,0 +1,84 @@
+"""Arrays with one row a step, which hold one episode or many end to end."""
+
+from itertools import pairwise
+
+import numpy as np
+from rolloutstore.converters.layouts import markers
+from rolloutstore.converters.layouts.boundaries import find_boundaries
+from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
+from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.names import FLAGS
+from rolloutstore.ingest.protocol import Reading, SourceEpisode
+from rolloutstore.ingest.rows import Array, blocks, is_near, read_ahead, span
+
+
+def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
+    table = _without_unused_rows(table, reading)
+    steps = step_count(table, reading)
+    found = find_boundaries(table, steps, reading)
+    table = {key: value for key, value in table.items() if key not in found.spent}
+    if not len(found.cuts):
+        return [episode_of(table, steps, reading)]
+    bounds = [0, *found.cuts.tolist(), steps]
+    count, roles = len(bounds) - 1, reading.roles(table)
+    parts: list[Table] = [{} for _ in range(count)]
+    timed, rest = timed_arrays(table, reading), {}
+    for key, value in table.items():
+        is_step = key in timed and (
+            is_near(len(timed[key]), steps) or len(timed[key]) == steps + count or _must_be_timed(key, roles)
+        )
+        if is_step and (len(timed[key]) != count or count == steps):
+            pieces = split_rows(key, timed[key], bounds, reading)
+            for part, piece in zip(parts, pieces, strict=True):
+                part[key] = piece
+        elif isinstance(value, Ragged) and len(value.items) != count:
+            for part in parts:
+                part[key] = value
+        else:
+            rest[key] = value
+    episodes = [
+        episode_of(part, stop - start, reading, str(index))
+        for index, (part, (start, stop)) in enumerate(zip(parts, pairwise(bounds), strict=True))
+    ]
+    share(episodes, rest, reading)
+    return episodes
+
+
+def _must_be_timed(key: str, roles: dict[str, str]) -> bool:
+    return key in roles and ("/" not in key or roles[key] in FLAGS)
+
+
+def split_rows(key: str, array: Array, bounds: list[int], reading: Reading) -> list[Array]:
+    """One piece an episode, with its final row where `array` has one for every episode."""
+    steps, count = bounds[-1], len(bounds) - 1
+    if len(array) > steps and len(array) != steps + count and reading.options.trim:
+        reading.leave_out(f"the rows of {key!r} past the last step", "`trim` cuts them")
+    elif len(array) not in (steps, steps + count):
+        raise SourceError(
+            f"the lengths disagree: {key!r} has {len(array):,} rows, and the {count:,} episodes have {steps:,} "
+            f"steps ({steps + count:,} rows with final observations). Use `trim` to cut all to the shortest, "
+            "or `drop` to leave it out."
+        )
+    extra, rows = int(len(array) == steps + count), read_ahead(array)
+    return [span(rows, start + i * extra, stop + (i + 1) * extra) for i, (start, stop) in enumerate(pairwise(bounds))]
+
+
+def _without_unused_rows(table: Table, reading: Reading) -> Table:
+    """A replay buffer is allocated whole and says how far it is filled; the rest must be all zero."""
+    roles, timed = reading.roles(table), timed_arrays(table, reading)
+    core = [array for key, array in timed.items() if key in roles and array.dtype.kind != "O"]
+    for key in markers.find(table, markers.FILL_LEVELS, reading) if core else ():
+        level = table[key]
+        if not isinstance(level, np.ndarray) or level.ndim or level.dtype.kind not in "iu":
+            continue
+        filled, capacity = int(level), len(core[0])
+        tails = [span(array, filled, capacity) for array in core if 0 < filled < len(array) == capacity]
+        if len(tails) == len(core) and not any(tail[block].any() for tail in tails for block in blocks(tail)):
+            reading.leave_out(f"the rows past {key!r}", "they are the empty part of a buffer")
+            return {
+                name: span(v, 0, filled) if isinstance(v, ARRAYS) and v.shape[:1] == (capacity,) else v
+                for name, v in table.items()
+            }
+    return table

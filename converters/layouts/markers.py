@@ -1,0 +1,52 @@
+"""The names of arrays that tell where episodes begin and end."""
+
+from rolloutstore.converters.layouts.tree import ARRAYS, Table
+
+from rolloutstore.ingest.names import FLAGS, folded
+from rolloutstore.ingest.protocol import Reading
+
+KEYWORDS = ("file", "stacked", "time_major")
+_EPISODE = ("episode", "ep", "eps", "trajectory", "traj", "rollout", "demo", "path", "seq")
+
+
+def _spellings(endings: str, *alone: str, starts: tuple[str, ...] = _EPISODE) -> tuple[str, ...]:
+    return (*(start + ending.strip("-") for start in starts for ending in endings.split()), *alone)
+
+
+# Each in order of trust.
+ENDS = _spellings("ends end endindices endidx terminals boundaries", "ends", "islast", "endofepisode")
+STARTS = _spellings("starts start startindices startidx offsets", "starts", "isfirst", "first", "offsets")
+SPLITS = ("indices", "splits", "splitindices")
+LENGTHS = _spellings("lengths length lens len", "lengths", "length", "lens", "sequencelengths")
+EPISODE_IDS = _spellings("- id ids index idx number num no s", starts=_EPISODE[:7])
+MASKS = ("mask", "masks", "valid", "valids", "filled", "attentionmask")
+STEP_COUNTERS = ("step", "steps", "timestep", "timesteps", "stepindex", "stepidx", "frameindex", "t")
+FILL_LEVELS = ("size", "currentsize", "crtsize", "numinbuffer", "ptr", "pos", "position", "top", "idx", "memcntr")
+
+
+def _bare(key: str) -> str:
+    """Markers stand at the top or in a group for bookkeeping, never among observations or infos."""
+    for group in ("meta/", "metadata/", "next/", "next.", "collector/"):
+        key = key.removeprefix(group)
+    return key
+
+
+def find(table: Table, names: tuple[str, ...], reading: Reading) -> list[str]:
+    """The keys of arrays with one of these names, the most trusted first."""
+    keys = [key for key, value in table.items() if isinstance(value, ARRAYS) and folded(_bare(key)) in names]
+    wanted = [key for key in keys if key not in reading.options.per_episode]
+    return sorted(wanted, key=lambda key: names.index(folded(_bare(key))))
+
+
+def end_flags(table: Table, reading: Reading) -> dict[str, str]:
+    """Every flag that ends an episode, with its role. Two of one role both count."""
+    roles = {key: reading.options.stands_for(_bare(key)) for key in table if isinstance(table[key], ARRAYS)}
+    flags = {key: role for key, role in roles.items() if role is not None and role in FLAGS}
+    others = find(table, ("isterminal", "isdone", "isterminated"), reading)
+    limits = find(table, ("istruncated", "infos/timelimittruncated", "info/timelimittruncated"), reading)
+    return flags | dict.fromkeys(others, "terminated") | dict.fromkeys(limits, "truncated")
+
+
+def keyword(reading: Reading) -> str | None:
+    given = reading.options.boundaries
+    return next((word for word in KEYWORDS if isinstance(given, list) and word in given), None)

@@ -1,0 +1,115 @@
+"""Whether the items of a list are steps or episodes."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from rolloutstore.converters.layouts.tree import ARRAYS, MAX_TUPLE, is_tuple, outline, plain
+
+from rolloutstore.ingest.limits import check_depth
+from rolloutstore.ingest.protocol import Reading
+
+_SAMPLE = 16
+_CORE = ("obs", "action", "reward")
+
+
+def as_fields(node: Any) -> dict[str, Any]:
+    return {f"field_{index}": value for index, value in enumerate(plain(node))}
+
+
+def are_columns(node: Any) -> bool:
+    """Whether a list is one tuple of arrays, such as (observations, actions, rewards)."""
+    outlines = [outline(part) for part in node[: MAX_TUPLE + 1]]
+    if not is_tuple(node) or not all(shape and shape[0] != "dict" for shape in outlines):
+        return False
+    lengths = [shape[0] for shape in outlines]
+    return len({shape[1:] for shape in outlines}) > 1 and not any(map(_is_step_run, node)) and min(lengths) > 0
+
+
+def _is_step_run(node: Any) -> bool:
+    """Whether `node` is a list of dicts or of tuples, and so a run of steps or episodes."""
+    node = plain(node)
+    if not isinstance(node, list) or not node or (is_tuple(node) and not all(map(is_tuple, node))):
+        return False
+    return all(isinstance(plain(part), dict) or is_tuple(part) for part in node[:_SAMPLE])
+
+
+def holds_rollouts(node: Any, reading: Reading, depth: int = 0, in_list: bool = False) -> bool:
+    """Whether observations, actions or rewards lie somewhere in `node`."""
+    check_depth(depth)
+    node = plain(node)
+    if isinstance(node, list):
+        first = next((part for part in node[:_SAMPLE] if part is not None), None)
+        return (is_tuple(first) and len(first) > 2) or holds_rollouts(first, reading, depth + 1, True)
+    if not isinstance(node, dict):
+        return False
+    return has_own_steps(node, reading, in_list) or any(
+        holds_rollouts(child, reading, depth + 1) for child in node.values()
+    )
+
+
+def has_own_steps(node: dict[str, Any], reading: Reading, scalars_count: bool = False) -> bool:
+    roles = reading.roles(node)
+    return any(role in _CORE and (scalars_count or outline(node[key])) for key, role in roles.items())
+
+
+def are_episodes(items: list[Any], reading: Reading) -> bool:
+    sample = [plain(part) for part in (items if len(items) <= 2 * _SAMPLE else items[:_SAMPLE] + items[-_SAMPLE:])]
+    sample = [part for part in sample if part is not None and outline(part) != (0,)]
+    if not sample:
+        return False
+    if all(map(_is_step_run, sample)):
+        return True
+    if all(map(is_tuple, sample)):
+        return _have_time_axis([as_fields(part) for part in sample], None)
+    if all(isinstance(part, dict) for part in sample):
+        if any(not has_own_steps(part, reading, True) and holds_rollouts(part, reading) for part in sample):
+            return True
+        return _have_time_axis(sample, reading)
+    shapes = [outline(part) for part in sample]
+    if not all(shapes):
+        return False
+    # Bare arrays: frames and vectors are steps, and anything deeper or of changing length an episode.
+    are_frames = isinstance(sample[0], ARRAYS) and sample[0].dtype == np.uint8 and len(shapes[0]) <= 3
+    return len({shape[0] for shape in shapes}) > 1 or (len(shapes[0]) > 1 and not are_frames)
+
+
+def _leaves(node: dict[str, Any], depth: int = 0) -> dict[str, tuple[Any, ...]]:
+    check_depth(depth)
+    shapes = {}
+    for key, child in node.items():
+        if isinstance(child := plain(child), dict):
+            shapes.update({f"{key}/{name}": shape for name, shape in _leaves(child, depth + 1).items()})
+        elif child is not None:
+            shapes[key] = outline(child)
+    return shapes
+
+
+def _have_time_axis(records: list[dict[str, Any]], reading: Reading | None) -> bool:
+    """`reading` is None for tuples, whose fields have no names yet."""
+    lengths, votes = set(), []
+    for record in records:
+        shapes = _leaves(record)
+        roles = reading.roles(shapes) if reading else dict.fromkeys(list(shapes)[:3], "field")
+        core = [key for key in shapes if roles.get(key) in (*_CORE, "field")] or [k for k in shapes if shapes[k]]
+        counts = Counter(shapes[key][0] for key in core if shapes[key])
+        if not counts:
+            return False
+        steps = max(counts, key=lambda rows: counts[rows] + counts[rows + 1])
+        lengths.add(steps)
+        rewards = [shapes[key] for key in core if roles.get(key) == "reward"]
+        if any(not shapes[key] for key in core if roles.get(key) in ("action", "field")):
+            return False
+        agreeing = counts[steps] + counts[steps + 1]
+        deep = any(len(shapes[key]) > 1 for key in core)
+        if rewards:
+            timed = bool(rewards[0]) and rewards[0][0] > 1 and agreeing > 1
+            votes.append((timed, agreeing > 1))
+        else:
+            # A frame of (3, H, W) beside three actions is a step, and so are two frames alone.
+            frames = steps <= 4 and any(len(shapes[key]) == 3 for key in core)
+            kinds = {roles.get(key, key) for key in core} if reading else set(core)
+            several = len(kinds) > 1 and agreeing * 2 > len(core) and agreeing > 1
+            votes.append((several and deep and steps > 1 and not frames, several or len(kinds) == 1))
+    sure, possible = (sum(vote[index] for vote in votes) for index in (0, 1))
+    return sure * 2 >= len(votes) or (len(lengths) > 1 and possible * 2 >= len(votes))

@@ -1,0 +1,226 @@
+"""Arrays of shape (episodes, steps, ...), full or padded, and lists of one array an episode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rolloutstore.converters.layouts import markers
+from rolloutstore.converters.layouts.boundaries import is_flag
+from rolloutstore.converters.layouts.flat import cut_flat
+from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
+from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, outline
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.names import FLAGS, folded
+from rolloutstore.ingest.protocol import Reading, SourceEpisode
+from rolloutstore.ingest.rows import Array, is_near, item, mapped, read_ahead, span, whole
+
+_LATENTS = ("mu", "mus", "logvar", "logvars", "logsigma", "logstd")
+_CHANNELS = (1, 3, 4)
+
+
+def cut_ragged(table: Table, reading: Reading) -> list[SourceEpisode] | None:
+    roles = {k: r for k, r in reading.roles(table).items() if not reading.options.drops(k, r)}
+    core = [table[key] for key in roles if roles[key] in ("obs", "action", "reward")] or list(table.values())
+    uneven = [v for v in core if isinstance(v, Ragged) and all(outline(part) for part in v.items)]
+    actions = [table[key] for key in roles if roles[key] == "action"]
+    if not uneven:
+        return None
+    count = len(uneven[0].items)
+    lengths = [outline(part)[0] for part in uneven[0].items]
+    # Rows of changing size are steps if an ordinary column runs beside them.
+    beside = [value for value in actions or core if isinstance(value, ARRAYS) and value.shape[:1] == (count,)]
+    if len(set(lengths)) > 1 and beside and (actions or not roles):
+        if actions or len(uneven) == 1:
+            return None
+    parts: list[Table] = [{} for _ in range(count)]
+    rest: Table = {}
+    for key, value in table.items():
+        if isinstance(value, Ragged) and len(value.items) == count:
+            for part, element in zip(parts, value.items, strict=True):
+                part.update(flatten(element, reading, key))
+        elif isinstance(value, ARRAYS) and value.ndim > 1 and len(value) == count:
+            for index, part in enumerate(parts):
+                part[key] = item(value, index)
+        elif key in roles and roles[key] not in FLAGS and (found := _item_count(value)) not in (None, count):
+            raise SourceError(f"the lengths disagree: {key!r} has {found} items, and there are {count} episodes.")
+        else:
+            rest[key] = value
+    reading.guess("each item of the lists is an episode")
+    episodes = [episode_of(part, step_count(part, reading), reading, str(i)) for i, part in enumerate(parts)]
+    share(episodes, rest, reading)
+    return episodes
+
+
+def _item_count(value: Any) -> int | None:
+    if isinstance(value, Ragged):
+        return len(value.items)
+    return len(value) if isinstance(value, ARRAYS) and value.ndim else None
+
+
+def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
+    told = markers.keyword(reading)
+    if told == "file":
+        return None
+    timed, roles = timed_arrays(table, reading), reading.roles(table)
+    core = {key: a for key, a in timed.items() if key in roles or folded(key) in _LATENTS} or timed
+    deep = {key: array for key, array in core.items() if array.ndim > 1}
+    if not deep:
+        if told:
+            raise SourceError(f"`boundaries` is {told!r}, but no array has two axes.")
+        return None
+    lead = min(deep, key=lambda key: (roles.get(key) not in ("reward", "action"), deep[key].shape[:2]))
+    count, steps = deep[lead].shape[:2]
+    if told == "time_major":
+        return _cut_environments(table, count, steps, reading)
+    agree = all(len(array) == count and (array.shape[1] - steps in (0, 1) or "/" in key) for key, array in deep.items())
+    if not agree and not told:
+        _refuse_uneven_stack(deep, roles, count, steps)
+        return None
+    lengths, spent = _stated_lengths(table, count, steps, reading)
+    if not told and lengths is None and (reading.options.boundaries or not _is_stack(core, deep, roles, steps)):
+        return None
+    lengths = _lengths_by_flags(table, deep[lead].shape[:2], reading, told) if lengths is None else lengths
+    reading.guess("the first axis counts episodes and the second steps")
+    stacks = {
+        key: read_ahead(array)
+        for key, array in timed.items()
+        if array.ndim > 1 and len(array) == count and key not in spent
+        if is_near(array.shape[1], steps) or (key in deep and "/" not in key)
+    }
+    rows = []
+    for index, length in enumerate(lengths.tolist()):
+        part: Table = {k: span(item(a, index), 0, max(0, length + a.shape[1] - steps)) for k, a in stacks.items()}
+        rows.append(episode_of(part, step_count(part, reading), reading, str(index)))
+    share(rows, {key: value for key, value in table.items() if key not in (*stacks, *spent)}, reading)
+    if spent or (lengths < steps).any():
+        return rows
+    return [episode for row in rows for episode in _cut_again(dict(row.values), row.label, reading)]
+
+
+def _cut_again(table: Table, label: str, reading: Reading) -> list[SourceEpisode]:
+    episodes = cut_flat(table, reading)
+    for episode in episodes:
+        episode.label = f"{label}/{episode.label}".rstrip("/")
+    return episodes
+
+
+def _cut_environments(table: Table, steps: int, count: int, reading: Reading) -> list[SourceEpisode]:
+    def column(index: int) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        return lambda rows: rows[:, index].copy()
+
+    episodes = []
+    for index in range(count):
+        part: Table = {
+            key: mapped(value, column(index))
+            if isinstance(value, ARRAYS) and value.shape[1:2] == (count,) and is_near(len(value), steps)
+            else value
+            for key, value in table.items()
+        }
+        episodes += _cut_again(part, str(index), reading)
+    return episodes
+
+
+def _ambiguous(count: int, steps: int) -> SourceError:
+    return SourceError(
+        f"its arrays start with the axes ({count}, {steps}), which is ambiguous. Set `boundaries` to 'stacked' "
+        f"for {count} episodes of {steps} steps, to 'time_major' for {count} steps of {steps} environments, or "
+        f"to 'file' or an end flag's name for steps whose rows have {steps} parts."
+    )
+
+
+def _refuse_uneven_stack(deep: dict[str, Array], roles: dict[str, str], count: int, steps: int) -> None:
+    """Read as flat arrays, a stack with one wrong length would pass as one episode of very wide rows."""
+    rewards = [key for key in deep if roles.get(key) in ("reward", *FLAGS) and deep[key].shape[1] >= 8]
+    latents = [key for key in deep if folded(key) in _LATENTS and deep[key].ndim == 3]
+    if (rewards or latents) and all(is_near(array.shape[1], steps) for array in deep.values()):
+        shapes = ", ".join(f"{key!r} {array.shape}" for key, array in deep.items())
+        raise SourceError(f"the lengths disagree: {shapes}. Set `boundaries` to 'stacked' and use `trim`.")
+
+
+def _is_stack(core: dict[str, Array], deep: dict[str, Array], roles: dict[str, str], steps: int) -> bool:
+    count, widest = len(next(iter(deep.values()))), max(deep.values(), key=lambda array: array.ndim)
+    if steps < 2:
+        return False
+    if any(folded(key) in _LATENTS and array.ndim == 3 for key, array in deep.items()):
+        return len(deep) == len(core)
+    if any(len(array) == count for key, array in core.items() if key not in deep):
+        # A reward for each row: the rows are steps, or else it is each episode's return.
+        sequences = {roles.get(key) for key, array in deep.items() if array.ndim > 2}
+        if {"obs", "action"} <= sequences and steps >= 8:
+            raise _ambiguous(count, steps)
+        return False
+    if any(roles.get(key) in ("reward", *FLAGS) for key in deep):
+        doubtful = steps < 8
+    else:
+        kinds = {roles.get(key, key) for key in deep} - {"next_obs"}
+        shape = widest.shape
+        frames = widest.ndim == 4 and (shape[1] in _CHANNELS or (shape[3] in _CHANNELS and shape[1] >= 16))
+        if widest.ndim < 3 or (len(kinds) < 2 and (widest.ndim < 5 or steps < 8)):
+            return False
+        if frames and min(shape[2], max(shape[1], shape[3])) >= 16:
+            return False
+        if not roles and widest.ndim == 3 and widest.dtype == np.uint8:
+            return False
+        doubtful = steps < 32
+    if doubtful and count >= 8 * steps:
+        raise _ambiguous(count, steps)
+    return True
+
+
+def _stated_lengths(
+    table: Table, count: int, steps: int, reading: Reading
+) -> tuple[NDArray[np.int64] | None, tuple[str, ...]]:
+    given = reading.options.boundaries
+    named = [key for key in given if key in table] if isinstance(given, list) else []
+    for key in named + markers.find(table, markers.LENGTHS + markers.MASKS, reading):
+        array = table[key]
+        if not isinstance(array, ARRAYS) or array.dtype.kind == "O" or steps < 2:
+            continue
+        if folded(key) in markers.MASKS:
+            if array.shape not in ((count, steps), (count, steps, 1)):
+                continue
+            mask = whole(array).reshape(count, steps)
+            lengths = np.count_nonzero(mask, axis=1)
+            if not is_flag(mask) or (mask != (np.arange(steps) < lengths[:, None])).any():
+                continue
+            if not mask[:, -1].any() and (lengths == steps - 1).all():
+                continue  # 1 - done, which marks the last step and no padding
+        elif array.shape in ((count,), (count, 1)) and not is_flag(values := whole(array).reshape(count)):
+            lengths = values.astype(np.int64)
+            if (lengths != values).any() or (key in named and folded(key) in markers.EPISODE_IDS):
+                continue
+            if lengths.min() < 0 or lengths.max() > steps:
+                if not any(isinstance(v, ARRAYS) and v.ndim > 2 for v in table.values()):
+                    continue
+                raise SourceError(f"{key!r} gives {lengths.max()} steps, but the arrays have room for {steps}.")
+        else:
+            continue
+        if (lengths < steps).any():
+            reading.leave_out(f"the rows past {key!r}", "they are padding")
+        return lengths.astype(np.int64), (key,)
+    return None, ()
+
+
+def _lengths_by_flags(table: Table, shape: tuple[int, ...], reading: Reading, told: str | None) -> NDArray[np.int64]:
+    """Rows end at their first flag if nothing but filler follows it."""
+    count, steps = shape
+    full = np.full(count, steps, np.int64)
+    timed, roles = timed_arrays(table, reading), reading.roles(table)
+    flags = [timed[key] for key in markers.end_flags(table, reading) if key in timed]
+    flags = [array for array in flags if array.shape in (shape, (*shape, 1)) and array.dtype.kind != "O"]
+    if not flags:
+        return full
+    raised = np.logical_or.reduce([np.nan_to_num(whole(array)).reshape(shape) != 0 for array in flags])
+    lengths = np.where(raised.any(axis=1), raised.argmax(axis=1) + 1, steps).astype(np.int64)
+    data = [a for key, a in timed.items() if roles.get(key) in ("obs", "action", "reward") and a.ndim > 1]
+    data = [read_ahead(array) for array in data if len(array) == count and array.dtype.kind != "O"]
+    early = np.flatnonzero(lengths < steps)
+    tails = (item(a, i)[lengths[i] + a.shape[1] - steps :] for i in early for a in data)
+    if len(early) and not any(np.nan_to_num(tail).any() for tail in tails):
+        reading.leave_out("the rows after each episode's end flag", "they are padding")
+        return lengths
+    if not told and (count > steps if len(early) else count >= 8 * steps and not raised.any()):
+        raise _ambiguous(count, steps)
+    return full

@@ -1,0 +1,99 @@
+"""How many steps a table has, and the episode that it makes."""
+
+from collections import Counter
+
+import numpy as np
+from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, settled, unused
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.names import FLAGS, folded
+from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
+from rolloutstore.ingest.rows import Array, is_near, item, read_ahead, row_bytes, whole
+
+_MAX_SHARED_BYTES = 1 << 16
+
+
+def timed_arrays(table: Table, reading: Reading) -> dict[str, Array]:
+    """The arrays that may have a row for each step."""
+    roles = reading.roles(table)
+    return {
+        key: value
+        for key, value in table.items()
+        if isinstance(value, ARRAYS)
+        and value.ndim
+        and not reading.options.drops(key, roles.get(key))
+        and key not in reading.options.per_episode
+    }
+
+
+def guide(table: Table, reading: Reading) -> Array:
+    """The array whose rows are the steps: observations may have one more, and flags one per episode."""
+    arrays, roles = timed_arrays(table, reading), reading.roles(table)
+    for wanted in (("reward",), ("action",), ("next_obs",), ("obs", *FLAGS)):
+        if found := [array for key, array in arrays.items() if roles.get(key) in wanted]:
+            return _most_usual(found)
+    for key, role in roles.items():
+        if isinstance(value := settled(table[key]), Unstorable) and not reading.options.drops(key, role):
+            raise SourceError(f"{key!r} cannot be stored: {value.reason}.")
+    if not arrays:
+        causes = "".join(f"; {key or 'it'}: {v.reason}" for key, v in table.items() if isinstance(v, Unstorable))
+        raise NotRolloutsError(f"it holds no array with a row for each step{causes[:300]}.")
+    return _most_usual(list(arrays.values()))
+
+
+def _most_usual(arrays: list[Array]) -> Array:
+    counts = Counter(map(len, arrays))
+    return max(arrays, key=lambda array: (counts[len(array)] + counts[len(array) + 1], len(array)))
+
+
+def step_count(table: Table, reading: Reading) -> int:
+    steps = len(guide(table, reading))
+    if not reading.options.trim:
+        return steps
+    roles = reading.roles(table)
+    return min(
+        len(array)
+        for key, array in timed_arrays(table, reading).items()
+        if is_near(len(array), steps) or (roles.get(key) in ("obs", "action", "next_obs") and "/" not in key)
+    )
+
+
+def episode_of(table: Table, steps: int, reading: Reading, label: str = "") -> SourceEpisode:
+    values = {key: settled(value) for key, value in table.items()}
+    return SourceEpisode(steps, values, label, alignment=_alignment(table, reading))
+
+
+def _alignment(table: Table, reading: Reading) -> str | None:
+    roles = reading.roles(table)
+    if "next_obs" in roles.values() or {"demox", "demou"} <= set(map(folded, table)):
+        return "obs_first"
+    if {"discount", "isfirst"}.isdisjoint(map(folded, table)):
+        return None
+    # Dreamer pads the first row, which no action led to.
+    padded = [a for key, a in timed_arrays(table, reading).items() if roles.get(key) in ("action", "reward")]
+    if len(padded) >= 2 and all(a.dtype.kind != "O" and not np.nan_to_num(a[:1]).any() for a in padded):
+        return "action_first"
+    return None
+
+
+def share(episodes: list[SourceEpisode], table: Table, reading: Reading) -> None:
+    """Hands out what stands beside the episodes: a list with an item for each, or one value for all."""
+    count = len(episodes)
+    for key, value in table.items():
+        if isinstance(value, Ragged) and len(value.items) == count:
+            parts = [flatten(Attribute(part), reading, key) for part in value.items]
+        elif isinstance(value, ARRAYS) and value.shape[:1] == (count,):
+            rows = read_ahead(value)
+            parts = [{key: Attribute(item(rows, index))} for index in range(count)]
+        elif isinstance(value, Attribute) and count > 1:
+            reading.keep_attribute(key, value.value)
+            continue
+        elif not isinstance(value, ARRAYS):
+            parts = [{key: value}] * count
+        elif count > 1 and value.ndim and len(value) * row_bytes(value) > _MAX_SHARED_BYTES:
+            parts = [{key: Unstorable("it has a row neither for each step nor for each episode")}] * count
+        else:
+            parts = [{key: Attribute(whole(value))}] * count
+        for episode, part in zip(episodes, parts, strict=True):
+            for name, given in part.items():
+                episode.values[unused(name, episode.values)] = settled(given)

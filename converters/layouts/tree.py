@@ -1,0 +1,203 @@
+"""Turns nested dicts and lists into a flat table of named arrays."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutstore.ingest.limits import check_depth
+from rolloutstore.ingest.protocol import Attribute, Reading, Unstorable, Value
+from rolloutstore.ingest.rows import BLOCK_BYTES, LazyRows, mapped, read_ahead, row_bytes, whole
+
+MAX_TUPLE = 10
+NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
+ARRAYS = (np.ndarray, LazyRows)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A list whose items do not stack: either episodes of unequal length, or rows of changing shape."""
+
+    items: list[Any]
+    reason: str
+
+
+Table = dict[str, Value | Ragged]
+
+
+def plain(node: Any) -> Any:
+    """One level of `node` as a dict or list, where it is something like one."""
+    if isinstance(node, ARRAYS):
+        if node.dtype.names:
+            return _fields(node)
+        if isinstance(node, np.ndarray) and node.dtype.hasobject:
+            return plain(node.tolist())
+        return node
+    if isinstance(node, np.void) and node.dtype.names:
+        return _fields(np.asarray(node))
+    if isinstance(node, Mapping):
+        return {str(key): value for key, value in node.items()}
+    return list(node) if isinstance(node, tuple | deque) else node
+
+
+def _fields(array: Any) -> dict[str, Any]:
+    if array.ndim and len(array) * row_bytes(array) > 8 * BLOCK_BYTES and isinstance(array, LazyRows):
+        shared = read_ahead(array)
+
+        def field(name: str) -> Callable[[NDArray[Any]], NDArray[Any]]:
+            return lambda rows: rows[name].copy()
+
+        return {name: mapped(shared, field(name)) for name in array.dtype.names or ()}
+    loaded = whole(array)
+    return {name: loaded[name] for name in array.dtype.names}
+
+
+def flatten(node: Any, reading: Reading, name: str = "", depth: int = 0) -> Table:
+    """Nested keys join as `obs/pixels`; a list of dicts becomes a column per key. None holds nothing."""
+    check_depth(depth)
+    if isinstance(node, Attribute):
+        described = flatten(node.value, reading, name, depth + 1)
+        return {key: Attribute(v) if isinstance(v, ARRAYS) else settled(v) for key, v in described.items()}
+    node = plain(node)
+    if isinstance(node, list):
+        node = _gather(node, reading, name, depth)
+    if not isinstance(node, dict):
+        return {} if node is None else {name: _leaf(node)}
+    table: Table = {}
+    for key, child in node.items():
+        for full, value in flatten(child, reading, f"{name}/{key}" if name else key, depth + 1).items():
+            table[unused(full, table)] = value
+    return table
+
+
+def unused(name: str, taken: Mapping[str, Any]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def settled(value: Value | Ragged) -> Value:
+    return Unstorable(value.reason) if isinstance(value, Ragged) else value
+
+
+def _leaf(node: Any) -> Value | Ragged:
+    if isinstance(node, Ragged | Unstorable):
+        return node
+    if isinstance(node, str | bytes):
+        return _texts([node], ())
+    if isinstance(node, (*NUMBERS, np.generic)):
+        node = np.asarray(node)
+    if not isinstance(node, ARRAYS):
+        return Unstorable(f"it is a {type(node).__name__}")
+    if node.dtype.kind in "SUT":
+        return _texts(whole(node).ravel().tolist(), node.shape)
+    if node.dtype.kind == "O" and node.ndim == 1:  # text that was gathered from a list
+        return node
+    if node.dtype.kind not in "biuf" or node.dtype.itemsize > 8:
+        return Unstorable("it is too large a number" if node.dtype.hasobject else f"its dtype is {node.dtype}")
+    return node
+
+
+def _texts(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any] | Unstorable:
+    try:
+        texts = [item.decode() if isinstance(item, bytes) else item.encode().decode() for item in items]
+    except UnicodeError:
+        return Unstorable("it is bytes that are not text")
+    return np.array(texts, object).reshape(shape)
+
+
+def _gather(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
+    """The items stacked along a new first axis; for dicts and tuples, a list per key."""
+    if not items:
+        return np.empty(0)
+    if all(issubclass(kind, NUMBERS) for kind in set(map(type, items))):
+        return _numbers(items)
+    items = [plain(item.value if isinstance(item, Attribute) else item) for item in items]
+    present = [item for item in items if item is not None]
+    if not present:
+        return None
+    if all(isinstance(item, dict) for item in present):
+        keys = dict.fromkeys(key for item in present for key in item)
+        return {key: [item.get(key) if item else None for item in items] for key in keys}
+    if all(isinstance(item, str | bytes) for item in present):
+        if len(present) < len(items):
+            reading.guess(f"missing text in {name!r} is stored as ''")
+        return _texts(["" if item is None else item for item in items], (len(items),))
+    parts = [_part(item, reading, name, depth + 1) for item in present]
+    if all(isinstance(part, ARRAYS) for part in parts):
+        return _stack(items, parts, reading, name)
+    if all(isinstance(part, Ragged) for part in parts) and len({len(item) for item in present}) == 1:
+        if len(present[0]) <= MAX_TUPLE and is_tuple(present[0]):
+            return {str(i): [item and item[i] for item in items] for i in range(len(present[0]))}
+    elif unstorable := next((part for part in parts if isinstance(part, Unstorable)), None):
+        return unstorable
+    return Ragged(items, "its rows differ in kind or shape")
+
+
+def _part(item: Any, reading: Reading, name: str, depth: int) -> Any:
+    check_depth(depth)
+    if isinstance(item, list):
+        item = _gather(item, reading, name, depth)
+    return item if isinstance(item, dict) else _leaf(item)
+
+
+def _numbers(items: list[Any]) -> NDArray[Any] | Unstorable:
+    array = np.array(items)
+    integers = (item for item in items if isinstance(item, int | np.integer))
+    if array.dtype.kind == "f" and np.abs(array).max() >= 2.0**53 and any(float(i) != int(i) for i in integers):
+        if all(isinstance(item, int | np.integer) and item >= 0 for item in items):
+            return np.array([int(item) for item in items], np.uint64)
+        return Unstorable("no dtype holds all of its numbers exactly")
+    return Unstorable("it has too large a number") if array.dtype.hasobject else array
+
+
+def _stack(items: list[Any], parts: list[Any], reading: Reading, name: str) -> Any:
+    shapes = {part.shape for part in parts}
+    if shapes == {(), (1,)}:
+        parts, shapes = [whole(part).reshape(()) for part in parts], {()}
+    if len(shapes) > 1:
+        row = next(index for index, part in enumerate(parts) if part.shape != parts[0].shape)
+        return Ragged(items, f"its shape changes from {parts[0].shape} to {parts[row].shape} at row {row}")
+    dtypes = {part.dtype for part in parts}
+    if any(dtype.hasobject for dtype in dtypes):
+        return Ragged(items, "it mixes text and numbers" if len(dtypes) > 1 else "it has several texts a row")
+    shape, dtype = shapes.pop(), np.result_type(*dtypes)
+    if len(parts) < len(items):
+        if shape and len(parts) * 2 < len(items):
+            return Unstorable("most rows lack it")
+        dtype = dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)
+        reading.guess(f"missing values in {name!r} are stored as NaN")
+        given, filler = iter(parts), np.full(shape, np.nan, dtype)
+        parts = [filler if item is None else next(given) for item in items]
+    if not shape:
+        return _numbers([part[()] for part in parts])
+    # Stacked on demand: the rows are in memory already, and frames would double it.
+    return LazyRows((len(parts), *shape), dtype, lambda a, b: np.array([whole(p) for p in parts[a:b]], dtype))
+
+
+def outline(node: Any, depth: int = 0) -> tuple[Any, ...]:
+    """The shape of `node` as far as its first items tell."""
+    check_depth(depth)
+    node = plain(node)
+    if isinstance(node, list):
+        return (len(node), *outline(node[0], depth + 1)) if node else (0,)
+    if isinstance(node, dict):
+        return ("dict",)
+    return tuple(node.shape) if isinstance(node, ARRAYS) else ()
+
+
+def is_tuple(node: Any) -> bool:
+    """Whether a list holds unlike things, as a transition does, rather than a run of like ones."""
+    node = plain(node)
+    if not isinstance(node, list) or not 2 <= len(node) <= MAX_TUPLE:
+        return False
+    present = [item for item in node if item is not None]
+    outlines = {outline(item) for item in present}
+    if outlines == {()}:
+        return len(node) > 2 and len({isinstance(item, bool | np.bool_) for item in present}) == 2
+    return len({(len(shape), shape[1:]) for shape in outlines}) > 1 or (
+        len(outlines) > 1 and all(len(shape) == 1 for shape in outlines)
+    )

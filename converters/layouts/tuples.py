@@ -1,0 +1,73 @@
+"""Names the fields of transition tuples, which have only their order and their content to go by."""
+
+import numpy as np
+from rolloutstore.converters.layouts.boundaries import continues, is_flag
+from rolloutstore.converters.layouts.tree import ARRAYS, Table
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.names import with_head
+from rolloutstore.ingest.protocol import Reading
+from rolloutstore.ingest.rows import span, whole
+
+_SAMPLE_ROWS = 256
+
+
+def name_fields(table: Table, reading: Reading) -> Table:
+    """Gives `field_0`, `field_1`, ... their usual names. A field that `rename` or `drop` names keeps its own."""
+    options = reading.options
+    fields = list(dict.fromkeys(key.partition("/")[0] for key in table))
+    told = {field: options.rename[field] for field in fields if field in options.rename}
+    free = [field for field in fields if field not in told and field not in options.drop]
+    names: dict[str, str] = {}
+
+    def give(role: str, field: str | None) -> None:
+        if field is not None and role not in told.values():
+            names[field] = role
+            free.remove(field)
+
+    give("obs", next(iter(free), None))
+    obs = next((field for field, role in (told | names).items() if role == "obs"), None)
+    give("next_obs", _following(table, obs, free) if obs else None)
+    give("action", next(iter(free), None))
+    scalars = {
+        field: whole(array).ravel()
+        for field in free
+        if isinstance(array := table.get(field), ARRAYS) and array.dtype.kind != "O"
+        if array.ndim and set(array.shape[1:]) <= {1}
+    }
+    numeric = [field for field, values in scalars.items() if values.dtype.kind != "b"]
+    graded = [field for field in numeric if not is_flag(scalars[field])]
+    if len(graded) > 1 and "reward" not in told.values():
+        raise SourceError(
+            f"its tuples have several numbers that could be the reward: {', '.join(graded)}. "
+            f"Say which with `rename`, such as {graded[0]}=reward."
+        )
+    give("reward", next(iter(graded + numeric), None))
+    # A flag that is mostly set is a mask (1 - done), not an end.
+    flags = [f for f in free if f in scalars and is_flag(v := scalars[f]) and np.nansum(v) <= max(1, len(v) / 2)]
+    for role, field in zip(("terminated", "truncated") if len(flags) > 1 else ("done",), flags, strict=False):
+        give(role, field)
+    if names:
+        reading.guess(f"tuples are read as ({', '.join((told | names).get(field, field) for field in fields)})")
+    return {with_head(key, names.get(head := key.partition("/")[0], head)): v for key, v in table.items()}
+
+
+def _following(table: Table, obs: str, free: list[str]) -> str | None:
+    """The field that repeats the observations a row later, or else the only one shaped like them."""
+    key = next(key for key in table if key.partition("/")[0] == obs)
+    first = table[key]
+    if not isinstance(first, ARRAYS) or not first.ndim:
+        return None
+    alike = {
+        field: other
+        for field in free
+        if isinstance(other := table.get(with_head(key, field)), ARRAYS) and other.shape == first.shape
+    }
+    later = [field for field in alike if field != free[0]]  # the one right after is usually the action
+    if len(later) == 1 and first.ndim > 1 and first.shape[1:] != (1,):
+        return later[0]
+    for field in (*later, *alike):
+        same = continues(span(first, 0, _SAMPLE_ROWS), span(alike[field], 0, _SAMPLE_ROWS))
+        if same.sum() * 2 > len(same) and alike[field].dtype.kind != "b":
+            return field
+    return None

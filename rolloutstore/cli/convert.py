@@ -1,0 +1,80 @@
+"""`rolloutstore convert`."""
+
+import re
+from typing import Any
+
+import click
+
+from rolloutstore.ingest.convert import convert as run_conversion
+from rolloutstore.ingest.options import ALIGNMENTS, CODECS
+
+
+def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [name for value in values for name in value.split(",")]
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    pairs = [pair.rpartition("=") for pair in _names(context, parameter, values)]
+    if not all(left and right for left, _, right in pairs):
+        raise click.BadParameter(f"expected {parameter.metavar}, not {','.join(values)!r}.")
+    return {left: right for left, _, right in pairs}
+
+
+def _boundaries(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
+    names = _names(context, parameter, values)
+    return int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
+
+
+def _size(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)(?:[x×,](\d+))?", value)):
+        raise click.BadParameter(f"expected HEIGHTxWIDTH such as 64x64, not {value!r}.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@click.option("--dry-run", is_flag=True, help="Show episodes, columns, guesses and estimated size; write nothing.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", callback=_pairs, help="Store a column under another name.")
+@click.option("--drop", multiple=True, metavar="NAME", callback=_names, help="Leave out a column or group.")
+@click.option(
+    "--dtypes", multiple=True, metavar="NAME=DTYPE", callback=_pairs, help="Cast a column. Overflow is an error."
+)
+@click.option(
+    "--per-episode", multiple=True, metavar="NAME", callback=_names, help="An array that is one value an episode."
+)
+@click.option(
+    "--boundaries",
+    multiple=True,
+    metavar="HOW",
+    callback=_boundaries,
+    help="What cuts episodes: a column, a number of steps, file, stacked or time_major.",
+)
+@click.option("--trim", is_flag=True, help="Cut columns of unequal length to the shortest.")
+@click.option("--resize", metavar="HxW", callback=_size, help="Resize pictures (bilinear).")
+@click.option("--gray", is_flag=True, help="Store pictures as grey.")
+@click.option("--min-length", default=1, metavar="STEPS", help="Leave out shorter episodes.")
+@click.option("--frames", metavar="FOLDER", help="Where the frames or GIFs are, if not inside SRC.")
+@click.option("--alignment", type=click.Choice(ALIGNMENTS), help="Whether a row's observation or action came first.")
+@click.option("--codec", type=click.Choice(CODECS), default="auto", help="zstd is smaller and slower to read.")
+@click.option(
+    "--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="skip goes on and lists bad files."
+)
+@click.option("--workers", type=int, metavar="N", help="Processes to use. Default: every core.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares the file system.")
+@click.option("--progress/--quiet", default=True, help="Print bars, guesses and the summary, or nothing.")
+def convert(src: str, dst: str, **options: Any) -> None:
+    """Convert the rollouts in SRC, a file or folder, into a store at DST.
+
+    The same command resumes after an interruption, and appends files that are new. SRC is only read.
+    Options that take names may be repeated, or take a list with commas.
+
+    \b
+    Examples:
+      rolloutstore convert datasets/carracing car.rollouts
+      rolloutstore convert demos.hdf5 demos.rollouts --dry-run
+      rolloutstore convert runs runs.rollouts --resize 64x64 --dtypes obs=float16
+    """
+    run_conversion(src, dst, **options)

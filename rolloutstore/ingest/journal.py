@@ -1,0 +1,96 @@
+"""What a store remembers of its source, so that the same command resumes and appends.
+
+The journal is written when a run starts and ends. In between, a commit only advances `conversion["done"]`,
+the number of queued episodes dealt with, so its cost does not grow with the number of files.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from rolloutstore.errors import UnsupportedFormatError
+from rolloutstore.format.manifest import Manifest, read_attachment
+from rolloutstore.ingest.contract import Contract, Rule
+from rolloutstore.ingest.options import Options
+
+ATTACHMENT = "conversion.json"
+_VERSION = 1
+Runs = list[list[int]]  # [start, stop] pairs
+
+
+def to_runs(indices: Iterable[int]) -> Runs:
+    groups = (list(run) for _, run in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0]))
+    return [[run[0][1], run[-1][1] + 1] for run in groups]
+
+
+def from_runs(runs: Runs) -> list[int]:
+    return [index for start, stop in runs for index in range(start, stop)]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One unit of the source. Its episodes are counted from 0."""
+
+    stamp: str
+    count: int
+    held: Runs  # stored, or too short to store
+    queued: Runs
+    failed: list[int]  # queued, but skipped when they were read
+
+    @property
+    def is_complete(self) -> bool:
+        return self.held == [[0, self.count]]
+
+
+@dataclass
+class Journal:
+    source: str
+    options: Options
+    contract: Contract = field(default_factory=Contract)
+    rank: int = 0  # how much its best units look like episodes
+    entries: dict[str, Entry] = field(default_factory=dict)  # those with a queue are in its order
+    guesses: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    def close_queue(self, done: int) -> None:
+        """Counts the first `done` queued episodes as held, and forgets the others."""
+        for name, entry in list(self.entries.items()):
+            if entry.queued:
+                reached = list(islice(from_runs(entry.queued), done))
+                done -= len(reached)
+                entry.held = to_runs({*from_runs(entry.held), *reached} - set(entry.failed))
+                entry.queued, entry.failed = [], []
+            if not entry.held:
+                del self.entries[name]
+
+    def encode(self) -> bytes:
+        document = {
+            **vars(self),
+            "version": _VERSION,
+            "options": self.options.to_json(),
+            "contract": {key: asdict(rule) for key, rule in self.contract.rules.items()},
+            "entries": {n: (e.stamp, e.count, e.held, e.queued, e.failed) for n, e in self.entries.items()},
+        }
+        return json.dumps(document, separators=(",", ":")).encode()
+
+
+def read_journal(root: Path, manifest: Manifest) -> Journal | None:
+    """None for a store that no conversion made."""
+    if manifest.conversion is None or ATTACHMENT not in manifest.attachments:
+        return None
+    document: dict[str, Any] = json.loads(read_attachment(root, manifest, ATTACHMENT))
+    if document.pop("version") != _VERSION:
+        raise UnsupportedFormatError(f"{str(root)!r} was converted by a newer rolloutstore. Upgrade to continue.")
+    options = Options(**document.pop("options"))
+    rules = {
+        key: Rule(**rule | {"shape": tuple(rule["shape"]), "plans": tuple(rule["plans"])})
+        for key, rule in document.pop("contract").items()
+    }
+    entries = {name: Entry(*entry) for name, entry in document.pop("entries").items()}
+    journal = Journal(options=options, contract=Contract(rules, options.trim), entries=entries, **document)
+    journal.close_queue(manifest.conversion["done"])
+    return journal

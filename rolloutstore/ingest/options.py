@@ -1,0 +1,128 @@
+"""The options that decide what a converted store holds. A store records them, to resume and to verify."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rolloutstore.errors import ArgumentError, PathNotFoundError
+from rolloutstore.ingest.names import under, usual_role, with_head
+
+CODECS = ("auto", "lz4", "zstd", "raw")
+ALIGNMENTS = ("obs_first", "action_first")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Plain JSON values throughout, so that recorded options compare equal to the same ones given again."""
+
+    rename: dict[str, str] = field(default_factory=dict)
+    drop: list[str] = field(default_factory=list)
+    dtypes: dict[str, str] = field(default_factory=dict)
+    per_episode: list[str] = field(default_factory=list)
+    boundaries: int | list[str] | None = None
+    trim: bool = False
+    resize: list[int] | None = None
+    gray: bool = False
+    min_length: int = 1
+    codec: str = "auto"
+    frames: str | None = None
+    alignment: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def drops(self, key: str, role: str | None = None) -> bool:
+        """Whether `drop` names this key, its group, or the usual name that it would get."""
+        spellings = (key, with_head(key, role)) if role else (key,)
+        return any(under(spelling, name) for name in self.drop for spelling in spellings)
+
+    def stands_for(self, key: str) -> str | None:
+        """The role of a key by its name alone, which the user's `rename` may give it."""
+        return usual_role(self.rename.get(key, "")) or usual_role(key)
+
+
+def checked_options(**given: Any) -> Options:
+    """`Options` from the looser forms that `convert` accepts."""
+    rename = _mapping("rename", given["rename"])
+    if not all(isinstance(new, str) and new for new in rename.values()):
+        raise ArgumentError(f"rename must map names to names, not {rename!r}.")
+    return Options(
+        rename=rename,
+        drop=_names("drop", given["drop"]),
+        dtypes={name: _dtype(name, dtype) for name, dtype in _mapping("dtypes", given["dtypes"]).items()},
+        per_episode=_names("per_episode", given["per_episode"]),
+        boundaries=_boundaries(given["boundaries"]),
+        trim=one_of("trim", given["trim"], (False, True)),
+        resize=_size(given["resize"]),
+        gray=one_of("gray", given["gray"], (False, True)),
+        min_length=positive("min_length", given["min_length"]),
+        codec=one_of("codec", given["codec"], CODECS),
+        frames=_folder(given["frames"]),
+        alignment=one_of("alignment", given["alignment"], (None, *ALIGNMENTS)),
+    )
+
+
+def one_of(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise ArgumentError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return choices[choices.index(value)]
+
+
+def positive(option: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ArgumentError(f"{option} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def _mapping(option: str, value: Any) -> dict[str, Any]:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise ArgumentError(f"{option} must be a dict keyed by column name, not {value!r}.")
+    return dict(value or {})
+
+
+def _names(option: str, value: Any) -> list[str]:
+    names = [] if value is None else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        names = list(value)
+    if not all(isinstance(name, str) and name for name in names):
+        raise ArgumentError(f"{option} must be a name or a list of names, not {value!r}.")
+    return sorted(set(names))
+
+
+def _dtype(name: str, value: Any) -> str:
+    try:
+        dtype = np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if value is None or dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise ArgumentError(f"dtypes[{name!r}] must be a bool, integer or float dtype, not {value!r}.")
+    return str(dtype.name)
+
+
+def _boundaries(value: Any) -> int | list[str] | None:
+    if isinstance(value, Integral):
+        return positive("boundaries", value)
+    return _names("boundaries", value) or None
+
+
+def _size(value: Any) -> list[int] | None:
+    if value is None:
+        return None
+    sides = list(value) if isinstance(value, tuple | list) else [value, value]
+    if len(sides) != 2:
+        raise ArgumentError(f"resize must be (height, width) or one number for both, not {value!r}.")
+    return [positive("resize", side) for side in sides]
+
+
+def _folder(value: Any) -> str | None:
+    if value is None:
+        return None
+    path = Path(os.path.abspath(Path(value).expanduser()))
+    if not path.is_dir():
+        raise PathNotFoundError(f"frames must be a folder, and there is none at {path}.")
+    return str(path)

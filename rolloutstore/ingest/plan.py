@@ -1,0 +1,140 @@
+"""Decides what a run writes. The plan alone cuts the segments, so any workers give the same store."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rolloutstore.errors import ArgumentError, SourceError
+from rolloutstore.ingest.contract import COLUMN, Contract
+from rolloutstore.ingest.findings import Findings
+from rolloutstore.ingest.journal import Entry, Journal, Runs, from_runs, to_runs
+from rolloutstore.ingest.protocol import Source, Unit
+from rolloutstore.ingest.report import Notes, refusal
+from rolloutstore.ingest.survey import Signature
+from rolloutstore.ingest.vote import alignment_of, settle
+from rolloutstore.store.builder import SEGMENT_BYTES
+
+_LEAST_SEGMENT_BYTES = 8 << 20
+_SEGMENTS_TO_SHARE = 32  # a small source is still cut this often, to keep many cores busy
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Some episodes of one unit."""
+
+    unit: Unit
+    stamp: str
+    episodes: Runs
+
+
+@dataclass
+class Plan:
+    segments: list[list[Piece]] = field(default_factory=list)
+    segment_bytes: int = 0
+    episodes: int = 0
+    steps: int = 0
+    raw_bytes: int = 0
+    alignment: str | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+def episode_name(unit: str, label: str) -> str:
+    """An episode's `source` in the store."""
+    return (f"{unit}#{label}" if label else unit).encode(errors="backslashreplace").decode()
+
+
+def located(source: Source, unit: str, label: str) -> str:
+    return f"{source.root / unit}, episode {label}" if label else str(source.root / unit)
+
+
+def make_plan(
+    source: Source, findings: Findings, journal: Journal, notes: Notes, skip: bool, segment_bytes: int | None
+) -> Plan:
+    """Also queues the plan's episodes in `journal`. A resumed run passes the `segment_bytes` it began with."""
+    options = source.options
+    wanted = {}
+    counts: Counter[Signature] = Counter()
+    for unit, found in findings.data:
+        held = set(from_runs(journal.entries[unit.name].held)) if unit.name in journal.entries else ()
+        indices = [i for i, s in enumerate(found.signatures) if i not in held and s.length >= options.min_length]
+        counts.update(found.signatures[index] for index in indices)
+        wanted[unit.name] = to_runs(indices)
+        short = len(found.signatures) - len(held) - len(indices)
+        counts[Signature(0, (), None)] += short
+    if short := counts.pop(Signature(0, (), None), 0):
+        notes.leave_out(f"{short:,} episodes: they have fewer than {options.min_length} steps (`min_length`)")
+    is_new = not journal.contract.rules
+    if counts:
+        journal.contract = settle(counts, options, journal.contract, notes)
+    causes = {signature: journal.contract.misfit(signature) for signature in counts}
+    problems, queue = list(findings.problems), []
+    for unit, found in findings.data:
+        indices = from_runs(wanted[unit.name])
+        misfits = {index: cause for index in indices if (cause := causes[found.signatures[index]])}
+        problems += [f"{located(source, unit.name, found.labels[i])}: {cause}" for i, cause in misfits.items()]
+        entry = Entry(found.stamp, len(found.signatures), [], to_runs(set(indices) - set(misfits)), [])
+        entry.held = to_runs(set(range(entry.count)) - set(indices))
+        journal.entries.pop(unit.name, None)
+        journal.entries[unit.name] = entry
+        queue.append((unit, found, entry))
+    fitting = {signature: count for signature, count in counts.items() if not causes[signature]}
+    if problems and (not skip or (is_new and not fitting)):
+        raise refusal(problems, skip)
+    notes.skipped += problems
+    if is_new:
+        _check_something_is_left(source, journal.contract, findings, bool(fitting))
+    _note_trims(fitting, journal.contract, notes)
+    sizes = {signature.length: journal.contract.raw_bytes(signature.length) for signature in fitting}
+    plan = Plan(attrs=findings.attrs, episodes=sum(fitting.values()))
+    plan.steps = sum(signature.length * count for signature, count in fitting.items())
+    plan.raw_bytes = sum(sizes[signature.length] * count for signature, count in fitting.items())
+    share = max(_LEAST_SEGMENT_BYTES, plan.raw_bytes // _SEGMENTS_TO_SHARE)
+    plan.segment_bytes = segment_bytes or min(SEGMENT_BYTES, share)
+    plan.alignment = options.alignment or alignment_of(fitting, journal.contract)
+    room = 0
+    for unit, found, entry in queue:
+        for index in from_runs(entry.queued):
+            size = sizes[found.signatures[index].length]
+            if size > room:
+                plan.segments.append([])
+                room = plan.segment_bytes
+            room -= size
+            _extend(plan.segments[-1], unit, found.stamp, index)
+    return plan
+
+
+def _extend(pieces: list[Piece], unit: Unit, stamp: str, index: int) -> None:
+    if not pieces or pieces[-1].unit is not unit:
+        pieces.append(Piece(unit, stamp, []))
+    runs = pieces[-1].episodes
+    if runs and runs[-1][1] == index:
+        runs[-1][1] += 1
+    else:
+        runs.append([index, index + 1])
+
+
+def _check_something_is_left(source: Source, contract: Contract, findings: Findings, has_episodes: bool) -> None:
+    options, where = source.options, Path(source.root, findings.data[0][0].name if findings.data else "")
+    if not has_episodes:
+        longest = max((s.length for _, found in findings.data for s in found.signatures), default=0)
+        raise ArgumentError(f"`min_length` is {options.min_length}, and the longest episode has {longest} steps.")
+    if not any(rule.kind == COLUMN for rule in contract.rules.values()):
+        raise SourceError(f"{where}: no column with a row for each step is left to store. Check `drop`.")
+    if (options.resize or options.gray) and not findings.pictures:
+        raise ArgumentError("`resize` and `gray` change pictures, but no column of this source holds any.")
+
+
+def _note_trims(signatures: dict[Signature, int], contract: Contract, notes: Notes) -> None:
+    cut: Counter[tuple[str, str]] = Counter()
+    for signature, count in signatures.items():
+        for found in signature.fields:
+            rule = contract.rules[found.key]
+            if rule.kind == COLUMN and (found.shape[0] > signature.length + rule.final or found.history > rule.history):
+                is_plan = contract.is_plan(found, signature)
+                cut[found.key, "they were planned and never ran" if is_plan else "`trim` cuts them"] += count
+    for (key, why), count in cut.items():
+        notes.leave_out(f"the rows of {key!r} past the last step, trimmed in {count:,} episodes: {why}")
+    for key, rule in contract.rules.items():
+        if rule.final and signatures:
+            notes.guess(f"{key!r} has one row more than there are steps, which is kept as its final row")
