@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +49,8 @@ def make_directory(path: Path) -> None:
     if not path.parent.is_dir():
         make_directory(path.parent)
     path.mkdir(exist_ok=True)
-    sync(path.parent)
+    with suppress(PermissionError):  # a parent that may be entered but not listed
+        sync(path.parent)
 
 
 def map_file(path: Path, size: int) -> NDArray[np.uint8]:

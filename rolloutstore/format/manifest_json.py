@@ -25,6 +25,8 @@ ALIGNMENTS = ("obs_first", "action_first", None)
 ATTACHMENT_NAME = re.compile(r"[0-9]{1,19}-[0-9]{1,9}-[a-z0-9_-]{1,60}")
 _HEX = re.compile(r"[0-9a-f]*")
 _MAX_COUNT = 1 << 48
+# No data shrinks further than this, so a file's size bounds the memory that its rows take.
+_BEST_RATIOS = {"raw": 1, "lz4": 1 << 8, "zstd": 1 << 15}
 _T = TypeVar("_T")
 
 
@@ -65,18 +67,26 @@ def _segment_document(segment: SegmentEntry) -> dict[str, Any]:
     }
 
 
-def from_document(document: Any) -> dict[str, Any]:
-    """The arguments of a Manifest."""
+def from_document(document: Any, earlier: Any = None, entries: Sequence[SegmentEntry] = ()) -> dict[str, Any]:
+    """The arguments of a Manifest. An `earlier` document's evicted and live `entries` are reused if unchanged."""
     _require(_get(document, "format", str) == "rolloutstore", "it is of another format")
     if _count(document, "version") != FORMAT_VERSION:
         raise UnsupportedFormatError(f"the unknown format version {document['version']}")
     if _get(document, "features", list):
         raise UnsupportedFormatError(f"the unknown features {document['features']!r:.200}")
     schema = _schema(_get(document, "schema", dict))
-    segments = tuple(_segment(entry, schema) for entry in _get(document, "segments", list))
-    evicted = tuple(_segment(entry, schema) for entry in _get(document, "evicted", list))
+    known = {}
+    if earlier is not None and earlier["schema"] == document["schema"]:
+        sources = earlier["evicted"] + earlier["segments"]
+        known = {entry.name: (source, entry) for source, entry in zip(sources, entries, strict=True)}
+
+    def segment(source: Any) -> SegmentEntry:
+        seen = known.get(_get(source, "name", str))
+        return seen[1] if seen and seen[0] == source else _segment(source, schema)
+
+    segments, evicted = (tuple(map(segment, _get(document, key, list))) for key in ("segments", "evicted"))
     next_id = _count(document, "next_id")
-    bounds = [bound for segment in evicted + segments for bound in (segment.first_id, segment.ids.stop)]
+    bounds = [bound for entry in evicted + segments for bound in (entry.first_id, entry.ids.stop)]
     _require(all(a <= b for a, b in pairwise([*bounds, next_id])), "its episode ids are out of order")
     _require(len({s.name for s in evicted + segments}) == len(bounds) // 2, "it names a segment twice")
     _require(document.get("alignment") in ALIGNMENTS, "its alignment is unknown")
@@ -143,6 +153,7 @@ def _segment(document: Any, schema: Schema) -> SegmentEntry:
         EPISODES_FILE in segment.files and segment.files[EPISODES_FILE].size >= 8 * segment.episodes,
         "a segment lacks its episode table",
     )
+    _require(all(entry.size for entry in segment.files.values()), "a segment lists an empty file")
     _require(
         schema.columns.keys() - schema.added.keys() <= segment.columns.keys() <= schema.columns.keys(),
         "a segment's columns are not the schema's",
@@ -168,7 +179,8 @@ def _check_fit(segment: SegmentEntry, column: Column, location: Location) -> Non
         _require("/c." in location.file and not column.is_text, "a column lies in the wrong kind of file")
         most = max(1, MAX_CHUNK_BYTES // column.row_bytes)
         _require(1 <= location.chunk_rows <= most, "a chunk is empty or too large")
-        needed = index_bytes(rows, location.chunk_rows)
+        decoded = max(rows, location.chunk_rows) * column.row_bytes
+        needed = index_bytes(rows, location.chunk_rows) + decoded // _BEST_RATIOS[location.codec]
     else:
         _require(location.file.endswith(".arrow"), "a column lies in the wrong kind of file")
         bits = column.dtype.kind == "b"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rolloutstore.errors import ArgumentError
+from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format.schema import Column
 from rolloutstore.format.segment import Location
 from rolloutstore.store.transaction import Change, transaction
@@ -31,6 +31,8 @@ def start_column(change: Change, name: str, column: Column) -> str:
 def publish_column(change: Change, token: str) -> None:
     """Gives a hidden column its name. A column that had the name goes."""
     name = change.manifest.schema.pending[token]
+    if name in change.manifest.schema.values:
+        raise SchemaError(f"A writer has since added a per-episode value {name!r}. Give the column another name.")
     column, order = change.manifest.schema.columns[token], change.manifest.schema.without(token).columns
     _remove(change, name)
     schema = change.manifest.schema.without(token)

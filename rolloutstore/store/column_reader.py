@@ -16,6 +16,9 @@ from rolloutstore.kernel.gather import SourceTable
 from rolloutstore.kernel.source import COPY, Conversion, GatherError, Indices, Source, Status
 from rolloutstore.store.open_segment import MissingFileError, OpenSegment
 
+# Above this, a read first checks that the files are as large as the manifest says, and then asks for memory.
+_TRUSTED_BYTES = 1 << 26
+
 
 class _Place(NamedTuple):
     segment: OpenSegment
@@ -35,13 +38,16 @@ class ColumnReader:
         self.name, self.column = name, manifest.schema.column(name)
         self._root, self._manifest, self._entries, self._segments = root, manifest, entries, segments
         self._moved: dict[int, _Place] = {}
-        self._successors: dict[str, OpenSegment] = {}
+        self._successors: weakref.WeakValueDictionary[str, OpenSegment] = weakref.WeakValueDictionary()
         # Weak, so that dropping a snapshot unmaps its files at once and frees those that were deleted.
         reader = weakref.proxy(self)
         self._table = SourceTable(len(entries), self.column.row_bytes, lambda slot: reader._load(slot))
 
     def read(self, slots: Indices, rows: Indices, count: int = 1) -> NDArray[Any]:
         """A run of `count` rows from each of `rows`, as [*rows.shape, count, *row]. Negative rows give zeros."""
+        if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES and not self.column.is_text:
+            for slot in np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist():
+                self._load(slot)
         out = np.empty((*rows.shape, count, *self.column.shape), self.column.dtype)
         self.gather(slots, rows, count, out)
         return out
@@ -109,6 +115,26 @@ class ColumnReader:
 
     def _follow(self, slot: int, tried: SegmentEntry, missing: MissingFileError) -> None:
         """Finds a slot's episodes in the latest manifest, or raises why they are gone."""
+        old = self._entries[slot]
+        while True:
+            latest = self._latest()
+            entry = next((entry for entry in latest.evicted + latest.segments if old.ids[-1] in entry.ids), None)
+            if entry is None or self.name not in entry.columns:
+                raise self._evicted(slot) from None
+            if (entry.name, entry.columns[self.name]) == (tried.name, tried.columns[self.name]):
+                raise (self._evicted(slot) if entry in latest.evicted else missing) from None
+            segment = self._successors.setdefault(entry.name, OpenSegment(self._root, entry))
+            try:
+                bounds = segment.episodes[1]
+                break
+            except MissingFileError as error:  # it may have moved once more
+                tried, missing = entry, error
+        # Counted from the end: a merge leaves out the evicted episodes at the start.
+        episodes = old.ids.stop - entry.first_id
+        end = int(bounds[episodes]) + episodes * extra_rows(self.column)
+        self._moved[slot] = _Place(segment, entry, end - old.rows(self.column))
+
+    def _latest(self) -> Manifest:
         latest, known = read_manifest(self._root), self._manifest
         if latest.uuid != known.uuid:
             raise StaleStoreError(f"{str(self._root)!r} is now another store. Open it again.") from None
@@ -117,17 +143,7 @@ class ColumnReader:
             raise StaleStoreError(
                 f"The column {self.name!r} was replaced or dropped after this snapshot was taken. Call refresh()."
             ) from None
-        old = self._entries[slot]
-        entry = next((entry for entry in latest.segments if old.ids[-1] in entry.ids), None)
-        if entry is None or self.name not in entry.columns:
-            raise self._evicted(slot) from None
-        if (entry.name, entry.columns[self.name]) == (tried.name, tried.columns[self.name]):
-            raise missing
-        segment = self._successors.setdefault(entry.name, OpenSegment(self._root, entry))
-        # Counted from the end: a merge leaves out the evicted episodes at the start.
-        episodes = old.ids.stop - entry.first_id
-        end = int(segment.episodes[1][episodes]) + episodes * extra_rows(self.column)
-        self._moved[slot] = _Place(segment, entry, end - old.rows(self.column))
+        return latest
 
     def _evicted(self, slot: int) -> StaleStoreError:
         return StaleStoreError(

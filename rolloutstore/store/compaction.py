@@ -1,18 +1,20 @@
 """Merges runs of small neighbouring segments. The rewriting happens outside the store's lock."""
 
 import itertools
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rolloutstore.errors import StaleStoreError
+from rolloutstore.errors import CorruptStoreError, StaleStoreError
+from rolloutstore.format import disk
 from rolloutstore.format.manifest import Manifest, read_manifest
-from rolloutstore.format.segment import SegmentEntry, ShardLocation
+from rolloutstore.format.segment import SegmentEntry
 from rolloutstore.store import garbage
-from rolloutstore.store.builder import SEGMENT_BYTES, SegmentBuilder, StagedSegment
+from rolloutstore.store.builder import SEGMENT_BYTES, StagedSegment
+from rolloutstore.store.rewrite import rewrite
 from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.store.staging import Staging, is_alive, staging_folders
-from rolloutstore.store.store import Store
 from rolloutstore.store.transaction import Change, transaction
 
 Run = Sequence[SegmentEntry]
@@ -23,11 +25,16 @@ FAN_IN = 16
 _AUTOMATIC_BYTES = SEGMENT_BYTES // 2
 # Evicted episodes keep their disk space until their whole segment has gone.
 _SEGMENTS_PER_CAPACITY = 8
+# So that one writer does not do all the merging for the others, and stop acting.
+_MERGES_PER_COMMIT = 2
 _CLAIMS = "merging"
 
 
-def merge_small(root: Path, staging: Staging, manifest: Manifest, capacity: int | None) -> None:
-    """What a writer does after a commit: merges FAN_IN neighbours of like size, so a row is rewritten rarely."""
+def merge_small(root: Path, staging: Staging, manifest: Manifest, capacity: int | None, damaged: set[str]) -> None:
+    """What a writer does after a commit: merges FAN_IN neighbours of like size, so a row is rewritten rarely.
+
+    `damaged` collects segments that could not be merged, which would otherwise hold up all later ones.
+    """
 
     def policy(manifest: Manifest, run: Run) -> Run:
         limit = _step_limit(manifest, _AUTOMATIC_BYTES)
@@ -35,27 +42,33 @@ def merge_small(root: Path, staging: Staging, manifest: Manifest, capacity: int 
             limit = min(limit, capacity // _SEGMENTS_PER_CAPACITY)
         return _similar_neighbours(run, limit)
 
-    if _choose(manifest, policy, set()):
-        while _merge_one(root, staging, policy):
-            pass
+    if _choose(manifest, policy, damaged):
+        for _ in range(_MERGES_PER_COMMIT):
+            if _merge_one(root, staging, policy, damaged) is None:
+                break
 
 
-def compact(root: Path, grace: float | None = None) -> None:
-    """Merges all that fits together, frees the space of evicted episodes, and collects garbage."""
+def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], object] | None = None) -> None:
+    """Merges all that fits together, frees the space of evicted episodes, and collects garbage.
+
+    `on_merge` is told the steps of each merge.
+    """
     end = read_manifest(root).next_id
 
     def policy(manifest: Manifest, run: Run) -> Run:
-        run = [entry for entry in run if entry.first_id < end]
+        run, limit = [entry for entry in run if entry.first_id < end], _step_limit(manifest, SEGMENT_BYTES)
         for first in range(len(run)):
-            group = _fitting(run[first:], _step_limit(manifest, SEGMENT_BYTES)) or run[first : first + 1]
+            group = _fitting(run[first:], limit) or run[first : first + 1]
             if len(group) > 1 or group[0].evicted_steps > group[0].live_steps // 16:
                 return group
         return ()
 
-    with Staging(root) as staging:
-        while _merge_one(root, staging, policy):
-            pass
     garbage.collect(root, grace)
+    with Staging(root) as staging:
+        while (steps := _merge_one(root, staging, policy, set())) is not None:
+            garbage.collect(root, grace)  # each time, so that the disk needs room for one segment only
+            if on_merge:
+                on_merge(steps)
 
 
 def _step_limit(manifest: Manifest, raw_bytes: int) -> int:
@@ -80,15 +93,11 @@ def _similar_neighbours(run: Run, limit: int) -> Run:
     return ()
 
 
-def _codecs(entry: SegmentEntry) -> set[str]:
-    return {place.codec for place in entry.columns.values() if isinstance(place, ShardLocation)}
-
-
 def _runs(manifest: Manifest, claimed: set[str]) -> Iterator[Run]:
-    """Unclaimed neighbours with consecutive ids and the same columns."""
+    """Unclaimed neighbours with consecutive ids and the same columns. Unfinished columns stay where they are."""
     run: list[SegmentEntry] = []
     for entry in manifest.segments:
-        if entry.name in claimed:
+        if entry.name in claimed or not manifest.schema.pending.keys().isdisjoint(entry.columns):
             continue
         if run and (run[-1].ids.stop != entry.live_ids.start or run[-1].columns.keys() != entry.columns.keys()):
             yield run
@@ -113,33 +122,33 @@ def _claimed(root: Path) -> set[str]:
     return names
 
 
-def _merge_one(root: Path, staging: Staging, policy: Policy) -> bool:
-    claims = staging.path / _CLAIMS
+def _merge_one(root: Path, staging: Staging, policy: Policy, damaged: set[str]) -> int | None:
+    """The steps merged, which are 0 if another process changed them first. None if there is nothing to merge."""
+    claims, directory = staging.path / _CLAIMS, staging.new_directory()
+    group: Run = ()
     try:
         with transaction(root) as change:
             manifest = change.manifest
-            group = _choose(manifest, policy, _claimed(root))
+            group = _choose(manifest, policy, _claimed(root) | damaged)
             if not group:
-                return False
+                return None
             claims.write_text(" ".join(entry.name for entry in group))
-        codecs = set().union(*map(_codecs, group))
-        builder = SegmentBuilder(staging.new_directory(), codecs.pop() if len(codecs) == 1 else _mixed(codecs))
-        try:
-            for episode in Store(Snapshot(root, replace(manifest, segments=tuple(group)))):
-                builder.add(episode._data(pending=True))
-            staged = builder.finish()
-            with transaction(root) as change:
-                return _swap(change, group, staged)
-        except StaleStoreError:
-            return False
-        finally:
-            builder.abort()
+        snapshot = Snapshot(root, replace(manifest, segments=tuple(group)))
+        staged = rewrite(snapshot, snapshot.index, group[0].columns, directory)
+        with transaction(root) as change:
+            return staged.entry.steps if _swap(change, group, staged) else 0
+    except StaleStoreError:
+        return 0
+    except CorruptStoreError:
+        names = {entry.name for entry in group}
+        if not names <= {entry.name for entry in read_manifest(root).segments}:
+            return 0  # evicted and collected meanwhile
+        damaged |= names
+        raise
     finally:
-        claims.unlink(missing_ok=True)
-
-
-def _mixed(codecs: set[str]) -> str:
-    return "zstd" if "zstd" in codecs else "auto"
+        shutil.rmtree(directory, ignore_errors=True)
+        with disk.storage_errors(f"delete {str(claims)!r}"):
+            claims.unlink(missing_ok=True)
 
 
 def _swap(change: Change, group: Run, staged: StagedSegment) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rolloutstore.errors import CorruptStoreError
 from rolloutstore.store.open_segment import OpenSegment
 from rolloutstore.store.transaction import Change
 
@@ -16,15 +17,16 @@ def evict(change: Change, capacity: int) -> None:
     excess = change.manifest.steps - capacity
     while excess > 0:
         oldest = segments[0]
-        if len(segments) > 1 and oldest.live_steps <= excess:
-            leaving = oldest.episodes
-        else:
-            bounds = OpenSegment(change.root, oldest, change.staged_folder(oldest)).episodes[1]
+        if len(segments) == 1 or oldest.live_steps > excess:
+            try:
+                bounds = OpenSegment(change.root, oldest, change.staged_folder(oldest)).episodes[1]
+            except CorruptStoreError:
+                break  # it leaves whole, later: old damage must not cost the new episodes
             leaving = int(np.searchsorted(bounds, oldest.evicted_steps + excess))
             leaving = min(leaving, oldest.episodes - (len(segments) == 1))
-        if leaving < oldest.episodes:
-            segments[0] = replace(oldest, evicted_episodes=leaving, evicted_steps=int(bounds[leaving]))
-            break
+            if leaving < oldest.episodes:
+                segments[0] = replace(oldest, evicted_episodes=leaving, evicted_steps=int(bounds[leaving]))
+                break
         evicted.append(segments.pop(0))
         excess -= oldest.live_steps
     change.update(segments=tuple(segments), evicted=tuple(evicted[-_REMEMBERED_SEGMENTS:]))

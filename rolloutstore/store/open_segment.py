@@ -2,9 +2,8 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +41,11 @@ class _File:
         self.data: NDArray[np.uint8] | None = None
         self.checked: NDArray[np.uint8] | None = None  # outlives the map
         self.table: pa.Table | None = None
+        self.index: NDArray[np.uint64] | None = None
         self.users: weakref.WeakKeyDictionary[SourceTable, set[int]] = weakref.WeakKeyDictionary()
 
     def unmap(self) -> None:
-        self.data = self.table = None
+        self.data = self.table = self.index = None
         for reference in self.users.keyrefs():
             if (table := reference()) is not None:
                 for slot in list(self.users.pop(table, ())):
@@ -59,6 +59,13 @@ class OpenSegment:
         self._entry = entry
         self._folder = staged or root / SEGMENTS / entry.name
         self._files: dict[str, _File] = {}
+        self._episodes: tuple[pa.Table, NDArray[np.int64]] | None = None
+        self._conformed: tuple[Mapping[str, Column], pa.Table] | None = None
+
+    def serves(self, entry: SegmentEntry) -> bool:
+        """False if the name now stands for other files, as in a store that was restored from a backup."""
+        known = self._entry.files
+        return entry is self._entry or all(known.get(name, file) == file for name, file in entry.files.items())
 
     def damaged(self, file: str, cause: str) -> CorruptStoreError:
         kind = MissingFileError if cause == "it is missing" else CorruptStoreError
@@ -78,11 +85,24 @@ class OpenSegment:
             except disk.DamagedFileError as damage:
                 raise self.damaged(file, str(damage)) from None
 
-    @cached_property
+    @property
     def episodes(self) -> tuple[pa.Table, NDArray[np.int64]]:
         """The episode table, and the steps before each episode and after the last."""
-        with self.reading(EPISODES_FILE) as path:
-            return episode_table.parse(disk.read_checked(path, self._entry.files[EPISODES_FILE]), self._entry)
+        # Not a cached_property: in Python 3.11 that takes a lock, which a fork could leave held.
+        if self._episodes is None:
+            with self.reading(EPISODES_FILE) as path:
+                data = disk.read_checked(path, self._entry.files[EPISODES_FILE])
+                self._episodes = episode_table.parse(data, self._entry)
+        return self._episodes
+
+    def table(self, values: Mapping[str, Column]) -> pa.Table:
+        """The episode table with ids and every per-episode value of the store."""
+        conformed = self._conformed
+        if conformed is None or list(conformed[0].items()) != list(values.items()):
+            with self.reading(EPISODES_FILE):
+                table = episode_table.conform(self.episodes[0], self._entry.first_id, values)
+            conformed = self._conformed = values, table
+        return conformed[1]
 
     def source(self, entry: SegmentEntry, name: str, column: Column, shift: int = 0) -> Source:
         location, rows = entry.columns[name], entry.rows(column)
@@ -93,8 +113,11 @@ class OpenSegment:
             offset, unit = location.offset, BLOCK_BYTES.bit_length() - 1
         else:
             layout, offset, unit = _CHUNK_LAYOUTS[location.codec], 0, location.chunk_rows
-            with self.reading(location.file):
-                table = shard.read_index(data, entry.files[location.file], rows, unit)
+            index = file.index
+            if index is None or len(index) != -(-rows // unit):
+                with self.reading(location.file):
+                    index = file.index = shard.read_index(data, entry.files[location.file], rows, unit)
+            table = index
         if file.checked is None or len(file.checked) != len(table):
             file.checked = np.zeros(len(table), np.uint8)
         return Source(layout, data, table, file.checked, rows, column.row_bytes, offset, unit, shift)

@@ -1,7 +1,6 @@
 """One generation of a store: its manifest, and an index of its episodes kept in arrays."""
 
 from dataclasses import dataclass, fields
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,11 @@ import pyarrow as pa
 from rolloutstore.errors import CorruptStoreError, StaleStoreError
 from rolloutstore.format.manifest import Manifest, read_manifest
 from rolloutstore.format.schema import Column, extra_rows
-from rolloutstore.format.segment import EPISODES_FILE, SegmentEntry
+from rolloutstore.format.segment import SegmentEntry
 from rolloutstore.kernel.source import Indices
 from rolloutstore.store import episode_table
 from rolloutstore.store.column_reader import ColumnReader
-from rolloutstore.store.open_segment import MissingFileError, OpenSegment
+from rolloutstore.store.open_segment import OpenSegment
 
 _NONE = np.zeros(0, np.int64)
 
@@ -46,18 +45,22 @@ class Snapshot:
     """With `evicted`, also indexes episodes that have left the store while their files remain."""
 
     def __init__(
-        self, root: Path, manifest: Manifest, previous: "Snapshot | None" = None, *, evicted: bool = False
+        self, root: Path, manifest: Manifest, opened: dict[str, OpenSegment] | None = None, *, evicted: bool = False
     ) -> None:
+        """Segments that are `opened` already are not read again. New ones are added to it."""
         self.root, self.manifest, self._evicted = root, manifest, evicted
         self._readers: dict[str, ColumnReader] = {}
-        known = previous.by_name if previous else {}
+        self._table: pa.Table | None = None
+        opened = {} if opened is None else opened
         self.by_name: dict[str, OpenSegment] = {}
         self.entries: list[SegmentEntry] = []
         for entry in (manifest.evicted if evicted else ()) + manifest.segments:
-            segment = known.get(entry.name) or OpenSegment(root, entry)
+            segment = opened.get(entry.name)
+            if segment is None or not segment.serves(entry):
+                segment = opened[entry.name] = OpenSegment(root, entry)
             try:
                 segment.episodes  # noqa: B018  read now, while the file is sure to be there
-            except MissingFileError:
+            except CorruptStoreError:
                 if entry in manifest.evicted:
                     continue
                 raise
@@ -80,17 +83,14 @@ class Snapshot:
         after = np.concatenate([_NONE, *(steps[1:] for steps in bounds)])
         return EpisodeIndex(ids, after - before, slots, ranks, before, rows)
 
-    @cached_property
+    @property
     def table(self) -> pa.Table:
-        values = self.manifest.schema.values
-        empty = pa.table(episode_table.to_arrays([], {}))
-        tables = [episode_table.conform(empty, 0, values)]
-        for entry in self.entries:
-            segment = self.by_name[entry.name]
-            with segment.reading(EPISODES_FILE):
-                table = episode_table.conform(segment.episodes[0], entry.first_id, values)
-            tables.append(table.slice(self._first_rank(entry)))
-        return pa.concat_tables(tables).combine_chunks()
+        if self._table is None:
+            values = self.manifest.schema.values
+            empty = episode_table.conform(pa.table(episode_table.to_arrays([], {})), 0, values)
+            tables = (self.by_name[entry.name].table(values).slice(self._first_rank(entry)) for entry in self.entries)
+            self._table = pa.concat_tables([empty, *tables]).combine_chunks()
+        return self._table
 
     def reader(self, name: str) -> ColumnReader:
         if name not in self._readers:
@@ -105,13 +105,14 @@ def latest_snapshot(root: Path, previous: Snapshot | None = None, *, evicted: bo
     manifest = read_manifest(root)
     if previous and previous.manifest.uuid != manifest.uuid:
         raise StaleStoreError(f"{str(root)!r} is now another store than the one opened. Open it again.")
-    if previous and previous.manifest.generation == manifest.generation and previous._evicted == evicted:
+    if previous and previous.manifest == manifest and previous._evicted == evicted:
         return previous
+    opened = dict(previous.by_name) if previous else {}
     while True:
         try:
-            return Snapshot(root, manifest, previous, evicted=evicted)
+            return Snapshot(root, manifest, opened, evicted=evicted)
         except CorruptStoreError:
             # A file may have been retired and collected since the manifest was read.
             tried, manifest = manifest, read_manifest(root)
-            if manifest.generation == tried.generation:
+            if manifest.generation == tried.generation or manifest.uuid != tried.uuid:
                 raise

@@ -26,7 +26,11 @@ class Staging:
         with disk.storage_errors(f"write to {str(root)!r}"), store_lock(root):
             self.path.mkdir(parents=True)
             self._descriptor = os.open(self.path / _ALIVE, os.O_RDWR | os.O_CREAT, 0o666)
-            os.lockf(self._descriptor, os.F_LOCK, 0)
+            try:
+                os.lockf(self._descriptor, os.F_LOCK, 0)
+            except BaseException:
+                os.close(self._descriptor)
+                raise
             _owners[self.path.name] = os.getpid()
 
     @property
@@ -40,9 +44,11 @@ class Staging:
 
     def close(self) -> None:
         if self.is_ours:
-            shutil.rmtree(self.path, ignore_errors=True)
-            os.close(self._descriptor)
-            del _owners[self.path.name]
+            try:
+                shutil.rmtree(self.path, ignore_errors=True)
+            finally:
+                del _owners[self.path.name]
+                os.close(self._descriptor)
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +61,12 @@ class Staging:
 
 def staging_folders(root: Path) -> list[Path]:
     return [path for path in (root / TMP).glob("*") if _NAME.fullmatch(path.name)]
+
+
+def count_writers(root: Path) -> int:
+    """How many writers, conversions and other jobs have the store open."""
+    with disk.storage_errors(f"write to {str(root)!r}"), store_lock(root):
+        return sum(map(is_alive, staging_folders(root)))
 
 
 def is_alive(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rolloutstore.errors import PathExistsError, UnsupportedFormatError
+from rolloutstore.errors import PathExistsError, RolloutStoreError, UnsupportedFormatError
 from rolloutstore.format import disk
 from rolloutstore.format.manifest import (
     ATTACHMENTS,
@@ -33,6 +33,8 @@ class Change:
         self.generation = manifest.generation + 1
         self._moves: list[tuple[Path, Path]] = []
         self._attached: dict[str, bytes] = {}
+        self.visible: bool | None = False
+        """After an error, whether readers see the change all the same. None if that could not be learned."""
 
     def update(self, **fields: Any) -> None:
         self.manifest = replace(self.manifest, **fields)
@@ -72,7 +74,8 @@ class Change:
                 disk.make_directory(folder)
         for staged, target in self._moves:
             # Only an attempt at this same generation that never landed can have left this name.
-            shutil.rmtree(target, ignore_errors=True)
+            if target.is_dir():
+                shutil.rmtree(target)
             os.replace(staged, target)
         for folder in {target.parent for _, target in self._moves}:
             disk.sync(folder)
@@ -80,7 +83,15 @@ class Change:
             # The grace period of a retired file runs from its modification time.
             with suppress(FileNotFoundError, PermissionError):
                 os.utime(self.root / path)
-        write_manifest(self.root, replace(self.manifest, generation=self.generation))
+        self.visible = None
+        try:
+            write_manifest(self.root, replace(self.manifest, generation=self.generation))
+        except OSError:
+            # Asked while the lock is held: afterwards another writer may take this generation.
+            with suppress(RolloutStoreError):
+                self.visible = read_manifest(self.root).generation == self.generation
+            raise
+        self.visible = True
 
     def _write_attachments(self) -> None:
         if self._attached:

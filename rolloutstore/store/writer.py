@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import threading
-import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,6 +22,7 @@ from rolloutstore.errors import (
 )
 from rolloutstore.format.manifest import Manifest, read_manifest
 from rolloutstore.format.manifest_json import ALIGNMENTS
+from rolloutstore.format.schema import Schema
 from rolloutstore.format.shard import check_codec
 from rolloutstore.store import compaction, garbage
 from rolloutstore.store.arguments import whole_number
@@ -30,9 +32,7 @@ from rolloutstore.store.eviction import evict
 from rolloutstore.store.open_episode import OpenEpisode
 from rolloutstore.store.staging import Staging
 from rolloutstore.store.store import store_root
-from rolloutstore.store.transaction import create_store, transaction
-
-_COLLECT_EVERY_SECONDS = 5.0
+from rolloutstore.store.transaction import Change, create_store, transaction
 
 
 class Writer:
@@ -53,12 +53,12 @@ class Writer:
     ) -> None:
         self._root, self._codec = store_root(path), check_codec(codec)
         self._capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._dtypes = {name: np.dtype(dtype) for name, dtype in (dtypes or {}).items()}
+        self._dtypes = _as_dtypes(dtypes or {})
         self._schema = self._open(alignment, _as_json(attrs or {})).schema
         self._staging = Staging(self._root)
         self._builder = SegmentBuilder(self._staging.new_directory(), codec)
         self._staged: list[StagedSegment] = []
-        self._collected_at = -np.inf
+        self._unmergeable: set[str] = set()
         self._mutex = threading.RLock()
 
     def _open(self, alignment: str | None, attrs: dict[str, Any]) -> Manifest:
@@ -83,8 +83,9 @@ class Writer:
         source: str = "",
     ) -> None:
         """Adds one episode: T rows a column, or T + 1 for observations. `history` has the rows before step 0."""
-        with self._mutex:
-            self._check_open()
+        with self._exclusive():
+            if not self._schema.columns:
+                self._schema = read_manifest(self._root).schema  # another writer may have been first
             stored = self._schema.columns
             rows, before = (
                 {name: as_rows(name, value, stored.get(name), self._dtypes.get(name)) for name, value in tree.items()}
@@ -110,32 +111,44 @@ class Writer:
 
     def commit(self) -> None:
         """Makes the episodes added so far durable and visible, all of them or none."""
-        with self._mutex:
-            self._check_open()
-            self._finish_segment()
-            if not self._staged:
+        with self._exclusive():
+            count = self._uncommitted()
+            if not count:
                 return
-            # Whatever happens, these are never offered twice: a failed fsync cannot be retried.
-            staged, self._staged = self._staged, []
-            names = []
+            change: Change | None = None
             try:
+                self._finish_segment()
                 with transaction(self._root) as change:
-                    names = [change.append(segment).name for segment in staged]
+                    # From here on these are never offered twice: a failed fsync cannot be retried.
+                    staged, self._staged = self._staged, []
+                    for segment in staged:
+                        change.append(segment)
                     if self._capacity is not None:
                         evict(change, self._capacity)
-            except StorageError as error:
-                raise self._failed_commit(error, staged, names) from error
+            except RolloutStoreError as error:
+                for segment in staged if change else ():
+                    shutil.rmtree(segment.directory, ignore_errors=True)
+                raise self._give_up(error, count, visible=change.visible if change else False) from error
             self._schema = change.manifest.schema
             self._maintain(change.manifest)
 
     def close(self) -> None:
         """Commits, and discards episodes that are still open."""
-        with self._mutex:
-            if self._staging.is_ours:
-                try:
+        if self._staging.is_ours:  # asked first, since a forked child may have inherited the mutex held
+            with self._mutex, self._staging:
+                if self._staging.is_ours:
                     self.commit()
-                finally:
-                    self._staging.close()
+
+    def __del__(self) -> None:
+        # No commit here: the garbage collector may run while this thread holds the store's lock.
+        if hasattr(self, "_mutex") and self._staging.is_ours:
+            self._staging.close()
+            if count := self._uncommitted():
+                message = f"A Writer of {str(self._root)!r} was never closed, and {count} episodes were not stored."
+                warnings.warn(f"{message} Call commit(), or use `with`.", RolloutStoreWarning, stacklevel=1)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("A Writer cannot be pickled or copied. Pass its path, and open one in each process.")
 
     def __enter__(self) -> Self:
         return self
@@ -158,10 +171,17 @@ class Writer:
                 latest = latest.accepting(waiting) if waiting.columns else latest
             schema = latest.accepting(incoming)
         builder = self._builder
-        if builder.raw_bytes >= SEGMENT_BYTES or builder.schema.columns.keys() != incoming.columns.keys():
-            self._finish_segment()
+        if builder.raw_bytes >= SEGMENT_BYTES or builder.schema.columns != incoming.columns:
+            count = self._uncommitted()
+            try:
+                self._finish_segment()
+            except StorageError as error:
+                raise self._give_up(error, count, visible=False) from error
         self._builder.add(episode)
         self._schema = schema
+
+    def _uncommitted(self) -> int:
+        return self._builder.episodes + sum(segment.entry.episodes for segment in self._staged)
 
     def _finish_segment(self) -> None:
         builder = self._builder
@@ -169,44 +189,54 @@ class Writer:
             self._builder = SegmentBuilder(self._staging.new_directory(), self._codec)
             try:
                 self._staged.append(builder.finish())
-            except StorageError as error:
-                lost = builder.episodes + sum(segment.entry.episodes for segment in self._staged)
-                self._staged = []
-                builder.abort()
-                raise _with_outcome(
-                    error, f"The {lost} uncommitted episodes were not stored: add them again."
-                ) from error
+            except BaseException:
+                builder.abort()  # half finished, so it can be neither continued nor finished again
+                raise
 
-    def _failed_commit(self, error: StorageError, staged: list[StagedSegment], names: list[str]) -> StorageError:
-        count = sum(segment.entry.episodes for segment in staged)
-        try:
-            segments = read_manifest(self._root).segments
-        except RolloutStoreError:
-            return _with_outcome(error, f"Open the store to see whether its last {count} episodes arrived.")
-        if any(entry.name in names[-1:] and entry.files == staged[-1].entry.files for entry in segments):
-            return _with_outcome(error, f"The {count} episodes are visible, but may not survive a power loss.")
-        return _with_outcome(error, f"The {count} uncommitted episodes were not stored: add them again.")
+    def _give_up(self, error: RolloutStoreError, count: int, *, visible: bool | None) -> RolloutStoreError:
+        """Forgets what was not committed, and returns the error with what became of it."""
+        self._builder.abort()
+        for segment in self._staged:
+            shutil.rmtree(segment.directory, ignore_errors=True)
+        self._staged, self._schema = [], Schema()
+        episodes = "The 1 uncommitted episode was" if count == 1 else f"The {count} uncommitted episodes were"
+        outcome = {
+            False: f"{episodes} not stored.",
+            True: f"{episodes} stored, but may not survive a power loss.",
+            None: f"{episodes} perhaps stored: open the store to see.",
+        }[visible]
+        cause = f"Could not finish the commit to {str(self._root)!r}: {error.__cause__}." if visible else error
+        failure = type(error)(f"{cause} {outcome}")
+        if isinstance(failure, OSError) and isinstance(error, OSError):
+            failure.errno = error.errno
+        return failure
 
     def _maintain(self, manifest: Manifest) -> None:
         """The commit has landed, so a failure here must not look like its failure."""
         try:
-            compaction.merge_small(self._root, self._staging, manifest, self._capacity)
-            if time.monotonic() - self._collected_at >= _COLLECT_EVERY_SECONDS:
-                self._collected_at = time.monotonic()
-                garbage.collect(self._root)
+            garbage.collect_if_due(self._root)  # first: on a full disk it makes room
+            compaction.merge_small(self._root, self._staging, manifest, self._capacity, self._unmergeable)
         except (RolloutStoreError, OSError) as error:
             message = f"The commit succeeded, but tidying the store afterwards failed. {error}"
             warnings.warn(message, RolloutStoreWarning, stacklevel=3)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        self._check_open()  # before the mutex too, which a forked child may have inherited held
+        with self._mutex:
+            self._check_open()
+            yield
 
     def _check_open(self) -> None:
         if not self._staging.is_ours:
             raise ArgumentError("This Writer is closed, or belongs to a parent process. Open a new one.")
 
 
-def _with_outcome(error: StorageError, outcome: str) -> StorageError:
-    failure = StorageError(f"{error} {outcome}")
-    failure.errno = error.errno
-    return failure
+def _as_dtypes(dtypes: Mapping[str, DTypeLike]) -> dict[str, np.dtype[Any]]:
+    try:
+        return {name: np.dtype(dtype) for name, dtype in dtypes.items()}
+    except (TypeError, AttributeError) as error:
+        raise ArgumentError(f"dtypes maps names to NumPy dtypes, as in {{'obs': 'float16'}}: {error}.") from None
 
 
 def _as_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
