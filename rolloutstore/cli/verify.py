@@ -1,0 +1,90 @@
+"""`rolloutstore verify`"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from rolloutstore.cli.terminal import printable
+from rolloutstore.errors import CorruptStoreError
+from rolloutstore.format.manifest import read_manifest
+from rolloutstore.format.segment import SegmentEntry, describe_ids
+from rolloutstore.store.repair import Repair
+from rolloutstore.store.repair import repair as repair_store
+from rolloutstore.store.store import open_store, store_root
+from rolloutstore.store.verify import Damage, find_damage
+from rolloutstore.view.summary import counted
+
+
+@click.command()
+@click.argument("store", type=click.Path(path_type=Path))
+@click.option("--source", type=click.Path(path_type=Path), help="Also compare every row with what was converted.")
+@click.option("--repair", is_flag=True, help="Move what is damaged to the store's damaged/ folder, and keep the rest.")
+def verify(store: Path, source: Path | None, repair: bool) -> None:
+    """Read every file of STORE, and name each damaged one and its episodes.
+
+    The exit status is 1 if damage remains. A repair deletes nothing.
+
+    \b
+    Example:
+      rolloutstore verify car.rollouts
+      rolloutstore verify car.rollouts --source datasets/carracing
+      rolloutstore verify car.rollouts --repair
+    """
+    root = store_root(store)
+    if repair:
+        with _progress(root) as advance:
+            report = repair_store(root, advance)
+        _print_damage(report.damage)
+        _print_repair(report)
+    else:
+        with _progress(root) as advance:
+            found = find_damage(root, advance)
+        _print_damage(found)
+        if found:
+            raise CorruptStoreError(
+                f"{counted(len(found), 'file')} of {str(root)!r} {'is' if len(found) == 1 else 'are'} damaged. "
+                "Restore from a copy, or run this again with --repair."
+            )
+    opened = open_store(root)
+    click.echo(f"OK: {counted(len(opened), 'episode')} and {counted(opened.num_steps, 'step')} pass their checksums.")
+    if source is not None:
+        from rolloutstore.ingest.compare import compare_with_source
+
+        click.echo("\n".join(map(printable, compare_with_source(root, source).splitlines())))
+
+
+@contextmanager
+def _progress(root: Path) -> Iterator[Callable[[SegmentEntry], object]]:
+    total = None
+    with suppress(CorruptStoreError):
+        total = read_manifest(root).steps
+    with tqdm(total=total, desc="verify", unit="step", unit_scale=True, leave=False, disable=None) as bar:
+        yield lambda entry: bar.update(entry.live_steps)
+
+
+def _print_damage(found: Sequence[Damage]) -> None:
+    for damage in found:
+        holds = f" ({describe_ids(damage.segment.live_ids)})" if damage.segment else ""
+        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.cause}"))
+
+
+def _print_repair(report: Repair) -> None:
+    if not report.damage:
+        return
+    lost = sum(map(len, report.lost_episodes))
+    click.echo(
+        f"Set aside {counted(lost, 'episode')}: {_ids(report.lost_episodes)}." if lost else "No episode was lost."
+    )
+    for name, runs in report.lost_columns.items():
+        click.echo(printable(f"The added column {name!r} is now missing from the ids {_ids(runs)}: compute it again."))
+    if report.folder.exists():
+        click.echo(
+            printable(f"What was set aside is in {str(report.folder)!r}. Delete that when you no longer need it.")
+        )
+
+
+def _ids(runs: Sequence[range]) -> str:
+    return ", ".join(str(run.start) if len(run) == 1 else f"{run.start}-{run.stop - 1}" for run in runs)
