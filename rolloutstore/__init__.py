@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from rolloutstore.sampling.samplers import Sequential, Shuffle, Uniform
     from rolloutstore.sampling.tasks import Tasks
     from rolloutstore.sampling.windows import Windows
+    from rolloutstore.store.copying import merge
     from rolloutstore.store.episode import Episode
     from rolloutstore.store.stats import Normalizer, Stats
     from rolloutstore.store.store import Store, wait_for
@@ -64,6 +65,7 @@ _MODULES = {
     "Windows": "sampling.windows",
     "Writer": "store.writer",
     "convert": "ingest.convert",
+    "merge": "store.copying",
     "open": "store.store",
     "wait_for": "store.store",
 }
@@ -105,6 +107,7 @@ __all__ = [
     "Windows",
     "Writer",
     "convert",
+    "merge",
     "open",
     "wait_for",
 ]

@@ -10,7 +10,8 @@ import click
 
 from rolloutstore.cli.terminal import printable
 from rolloutstore.store.store import open_store
-from rolloutstore.view.summary import counted, human_bytes, summarize
+from rolloutstore.view.summary import summarize
+from rolloutstore.view.wording import counted, human_bytes
 
 _STATS_HEADS = ["min", "max", "NaN"]
 _LEFT_ALIGNED = ("column", "per episode", "dtype", "shape", "codec", "")

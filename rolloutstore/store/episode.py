@@ -132,6 +132,11 @@ class Episode:
         columns = ", ".join(f"{name!r} {list(self[name].shape)}" for name in self)
         return f"<Episode {self.id}: {len(self)} steps; {columns}>"
 
+    def _repr_html_(self) -> str:
+        from rolloutstore.view.notebook import episode_html
+
+        return episode_html(self)
+
     def _values(self) -> dict[str, NDArray[Any]]:
         values = self._snapshot.manifest.schema.values
         return episode_table.values_of(self._snapshot.table, int(self._where.table_rows[0]), values)

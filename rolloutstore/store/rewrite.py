@@ -21,7 +21,7 @@ def rewrite(snapshot: Snapshot, episodes: EpisodeIndex, names: Collection[str], 
     table = snapshot.table.take(episodes.table_rows).drop_columns("id")
     with disk.storage_errors(f"write to {str(directory)!r}"):
         directory.mkdir()
-        files = ColumnFiles(directory, columns, _codec([snapshot.entries[slot] for slot in slots]))
+        files = ColumnFiles(directory, columns, kept_codec([snapshot.entries[slot] for slot in slots]))
         for name, column in columns.items():
             starts = episodes.first_rows(column)[firsts] - column.history
             for slot, start, rows in zip(slots, starts, steps + counts * extra_rows(column), strict=True):
@@ -38,7 +38,7 @@ def rewrite(snapshot: Snapshot, episodes: EpisodeIndex, names: Collection[str], 
     return StagedSegment(directory, Schema(columns, snapshot.manifest.schema.values), entry)
 
 
-def _codec(entries: list[SegmentEntry]) -> str:
+def kept_codec(entries: list[SegmentEntry]) -> str:
     """The codec that the rows were written with, as far as one codec can say."""
     codecs = {place.codec for entry in entries for place in entry.columns.values() if isinstance(place, ShardLocation)}
     return codecs.pop() if len(codecs) == 1 else "zstd" if "zstd" in codecs else "auto"

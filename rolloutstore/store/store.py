@@ -146,12 +146,12 @@ class Store:
         counts = self._index.lengths + column.final
         return stats_of(scan.pieces(self._snapshot.reader(name), self._index, counts), column.shape)
 
-    def to_arrow(self, columns: Sequence[str] | None = None) -> pa.Table:
+    def to_arrow(self, columns: str | Sequence[str] | None = None) -> pa.Table:
         """A row for each step: `_episode`, `_step`, and `columns`, by default the narrow ones.
 
         History and final rows belong to no step and are left out.
         """
-        return scan.step_table(self._snapshot, self._index, columns)
+        return scan.step_table(self._snapshot, self._index, [columns] if isinstance(columns, str) else columns)
 
     def refresh(self) -> "Store":
         """The latest state. Filters and splits apply again; episodes picked by position stay the same ones."""
@@ -194,6 +194,12 @@ class Store:
         drop_columns(self.path, [names] if isinstance(names, str) else names)
         return self.refresh()
 
+    def save(self, path: str | os.PathLike[str], *, codec: str | None = None) -> "Store":
+        """Copies these episodes into a new store, where they get new ids. By default the codec stays as it is."""
+        from rolloutstore.store.copying import merge  # which imports this module
+
+        return merge([self], path, codec=codec)
+
     def verify(self) -> None:
         """Reads every file of the whole store. CorruptStoreError names each damaged one and its episodes."""
         verify.verify(self.path)
@@ -202,6 +208,11 @@ class Store:
         lines = [f"<Store {str(self.path)!r}: {len(self):,} episodes, {self.num_steps:,} steps"]
         lines += [f"  {name!r}: {column}" for name, column in self.schema.items()]
         return "\n".join(lines) + ">"
+
+    def _repr_html_(self) -> str:
+        from rolloutstore.view.notebook import store_html
+
+        return store_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         manifest = self._snapshot.manifest

@@ -1,14 +1,16 @@
 """What a store holds, as plain JSON values: its columns, their sizes and, on request, their ranges."""
 
 import math
+import os
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format import arrow
-from rolloutstore.format.manifest import encode_manifest
 from rolloutstore.format.schema import Column, dtype_name, extra_rows
 from rolloutstore.format.segment import SegmentEntry, ShardLocation, top_name
 from rolloutstore.store import scan
@@ -19,7 +21,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     """Of a whole store. Without `stats`, no step is read."""
     manifest, lengths = store._snapshot.manifest, store._index.lengths
     columns = {name: _outline(column) | _storage(store, name) for name, column in store.schema.items()}
-    values = {
+    values: dict[str, dict[str, Any]] = {
         name: {"dtype": dtype_name(column.dtype), "shape": list(column.shape)}
         for name, column in manifest.schema.values.items()
     }
@@ -30,11 +32,10 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
         for name, column in manifest.schema.values.items():
             given = arrow.to_numpy(store.episodes[name].combine_chunks().drop_null(), column)
             values[name]["stats"] = _ranges([given] if len(given) else [])
-    files = sum(file.size for entry in manifest.segments for file in entry.files.values())
     return {
         "episodes": len(store),
         "steps": store.num_steps,
-        "bytes": files + len(encode_manifest(manifest)),
+        "bytes": _folder_bytes(store.path),
         "raw_bytes": sum(column["raw_bytes"] for column in columns.values()),
         "lengths": {"min": int(lengths.min()), "mean": float(lengths.mean()), "max": int(lengths.max())}
         if len(store)
@@ -46,16 +47,13 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     }
 
 
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _folder_bytes(root: Path) -> int:
+    total = 0
+    for folder, _, files in os.walk(root):
+        for file in files:
+            with suppress(FileNotFoundError):  # a writer may be at work
+                total += Path(folder, file).stat().st_size
+    return total
 
 
 def _outline(column: Column) -> dict[str, Any]:

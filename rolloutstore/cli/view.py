@@ -1,0 +1,27 @@
+"""`rolloutstore view`"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from rolloutstore.cli.terminal import printable
+from rolloutstore.store.store import open_store
+from rolloutstore.view.server import Viewer
+
+
+@click.command()
+@click.argument("store", type=click.Path(path_type=Path))
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The port on 127.0.0.1. By default a free one.")
+def view(store: Path, port: int) -> None:
+    """Browse and play a store's episodes in a web page.
+
+    The page is served to this machine only. From another, forward the port: ssh -L 8000:127.0.0.1:8000 HOST
+
+    \b
+    Example:
+      rolloutstore view car.rollouts --port 8000
+    """
+    with Viewer(open_store(store), port) as viewer, suppress(KeyboardInterrupt):
+        click.echo(f"Viewing {printable(str(store))} at {viewer.url} (Ctrl-C stops)")
+        viewer.serve_forever()

@@ -1,0 +1,58 @@
+"""Makes a file or folder appear whole or not at all, and never in the place of another."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rolloutstore.errors import PathExistsError
+from rolloutstore.format import disk
+
+_LOCK = "lock"
+_WORK = "work"
+
+
+@contextmanager
+def new_path(target: Path) -> Iterator[Path]:
+    """Yields a path to fill, of the same name, which becomes `target` on exit.
+
+    It lies in a hidden folder beside the target. What a killed run leaves there, the next one clears.
+    """
+    target = Path(os.path.abspath(target.expanduser()))
+    _check_free(target)
+    hidden = target.with_name(f".{target.name[:60]}.partial")
+    with disk.storage_errors(f"write {str(target)!r}"):
+        disk.make_directory(hidden)
+        with (hidden / _LOCK).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise PathExistsError(f"Another run is writing {str(target)!r}. Choose another path.") from None
+            partial = hidden / _WORK / target.name
+            try:
+                shutil.rmtree(partial.parent, ignore_errors=True)
+                partial.parent.mkdir()
+                yield partial
+                for path in (*partial.rglob("*"), partial):
+                    disk.sync(path)
+                _publish(partial, target)
+            finally:
+                shutil.rmtree(hidden, ignore_errors=True)
+        disk.sync(target.parent)
+
+
+def _check_free(target: Path) -> None:
+    # An empty folder may be replaced, unless more than its name would go with it.
+    empty = target.is_dir() and not any(target.iterdir())
+    if os.path.lexists(target) and (not empty or target.is_symlink() or target.is_mount() or target == Path.cwd()):
+        raise PathExistsError(f"{str(target)!r} already exists, and is never overwritten. Choose a new path.")
+
+
+def _publish(partial: Path, target: Path) -> None:
+    try:
+        os.link(partial, target)  # unlike a rename, it cannot replace a file that has just appeared
+    except OSError:  # also for a folder, and where the file system has no links
+        _check_free(target)
+        os.rename(partial, target)

@@ -1,0 +1,103 @@
+"""The viewer's web server. It answers on loopback only, and no request names a file."""
+
+import json
+import re
+import socketserver
+import sys
+import threading
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from importlib import resources
+from typing import Any
+from urllib.parse import parse_qsl
+
+from rolloutstore.errors import ArgumentError, RolloutStoreError
+from rolloutstore.store.store import Store
+from rolloutstore.view.answers import Answers, Query
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_QUESTIONS = {
+    "/api/store": Answers.outline,
+    "/api/episodes": Answers.episodes,
+    "/api/episode": Answers.episode,
+    "/api/step": Answers.step,
+}
+# Any other name may be a web page's own, pointed here to read the store. Any port, for the sake of SSH tunnels.
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Viewer(socketserver.ThreadingTCPServer):
+    """Port 0 takes a free one."""
+
+    daemon_threads = allow_reuse_address = True
+    request_queue_size = 64
+
+    def __init__(self, store: Store, port: int = 0) -> None:
+        self._answers, self._mutex = Answers(store), threading.Lock()
+        self.files = {
+            "/" + file.name.replace("index.html", ""): (_TYPES[suffix], file.read_bytes())
+            for file in (resources.files("rolloutstore.view") / "static").iterdir()
+            if (suffix := file.name.rpartition(".")[2]) in _TYPES
+        }
+        try:
+            super().__init__(("127.0.0.1", port), _Handler)
+        except OSError as error:
+            raise ArgumentError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from None
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+
+    def answer(self, route: str, query: Query) -> dict[str, Any]:
+        with self._mutex:
+            # The page asks this as it loads, so a reload shows what writers have added since.
+            if route == "/api/store" and (latest := self._answers.store.refresh()) is not self._answers.store:
+                self._answers = Answers(latest)
+            return _QUESTIONS[route](self._answers, query)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # a closed tab
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Viewer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = 60
+
+    def do_GET(self) -> None:
+        route, _, query = self.path.partition("?")
+        if not _LOOPBACK.fullmatch(",".join(self.headers.get_all("Host", []))):
+            self._send_json(HTTPStatus.FORBIDDEN, {"error": "Open the viewer as 127.0.0.1 or localhost."})
+        elif route in self.server.files:
+            self._send(HTTPStatus.OK, *self.server.files[route])
+        elif route not in _QUESTIONS:
+            self._send_json(HTTPStatus.NOT_FOUND, {"error": "There is no such page."})
+        else:
+            try:
+                answer = self.server.answer(route, dict(parse_qsl(query, keep_blank_values=True)))
+            except RolloutStoreError as error:
+                status = HTTPStatus.INTERNAL_SERVER_ERROR if isinstance(error, OSError) else HTTPStatus.BAD_REQUEST
+                self._send_json(status, {"error": str(error)})
+            else:
+                self._send_json(HTTPStatus.OK, answer)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Playing makes a request for each frame."""
+
+    def _send_json(self, status: HTTPStatus, document: dict[str, Any]) -> None:
+        self._send(status, "application/json", json.dumps(document, allow_nan=False).encode())
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        self.send_response(status)
+        headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body)), **_HEADERS}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
