@@ -46,6 +46,9 @@ class _Lanes(Schedule):
         order = permute(np.arange(len(store)), len(store), self.run.key("lanes", epoch))
         return _rebuild(store[order], self._geometry, self.windows._fields)
 
+    def served(self) -> Windows:
+        return self._stream[1]
+
     def draw(self, epoch: int, position: int, count: int) -> Draw:
         if self._stream[0] != epoch:
             self._stream = (epoch, self._shuffled(epoch))

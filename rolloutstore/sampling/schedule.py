@@ -52,6 +52,10 @@ class Schedule:
     def __init__(self, windows: Windows, run: Run) -> None:
         self.windows, self.run = windows, run
 
+    def served(self) -> Windows:
+        """Windows of the shape that the draws have."""
+        return self.windows
+
     def draw(self, epoch: int, position: int, count: int) -> Draw:
         raise NotImplementedError
 

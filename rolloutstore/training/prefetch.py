@@ -40,7 +40,7 @@ class Prefetcher:
         self._queue: deque[_Group] = deque()
         self._pool: ThreadPoolExecutor | None = None
         self._pid = os.getpid()
-        windows = schedule.windows
+        windows = schedule.served()
         self._is_random = any(reader.is_random for reader in windows._readers)
         self._span = windows._geometry.span
         self._outputs = windows._outputs(self._span)
@@ -80,7 +80,7 @@ class Prefetcher:
         draw = schedule.draw(self._epoch, position, count)
         self._next += count
         span = max(windows._span(indices) for windows, indices in draw.pieces)
-        outputs = self._outputs if span == self._span else schedule.windows._outputs(span)
+        outputs = self._outputs if span == self._span else schedule.served()._outputs(span)
         total = count * math.prod(draw.shape)
         arrays = {name: self._delivery.allocate((total, *shape), dtype) for name, (shape, dtype) in outputs.items()}
         size = sum(array.nbytes for array in arrays.values())

@@ -1,0 +1,226 @@
+import io
+from itertools import islice
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from core_data import keys_of, make_episodes, same_bits, write
+from tensordict import TensorDict
+
+import rolloutstore as rs
+from rolloutstore.training import prefetch, tensors
+
+EPISODES = make_episodes([30, 12, 25, 40, 8, 19, 22, 31, 9], final=True, obs_shape=(64, 64))
+SAMPLERS = {
+    "shuffle": rs.Shuffle,
+    "sequential": rs.Sequential,
+    "uniform": rs.Uniform,
+    "prioritized": lambda: rs.Prioritized(0.9, 0.6, column="reward"),
+    "tasks": lambda: rs.Tasks("task", 1, 2),
+    "lanes": rs.Lanes,
+}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("loader") / "s", EPISODES)
+
+
+@pytest.fixture(scope="module")
+def windows(store):
+    return rs.Windows(store, 4, stride=2, fields=["obs", "action"])
+
+
+def endlessly(loader):
+    while True:
+        yield from loader
+
+
+def train(loader, sampler, count):
+    """Batches across epochs, with priority updates that depend on what was drawn."""
+    batches = []
+    for batch in islice(endlessly(loader), count):
+        if isinstance(sampler, rs.Prioritized):
+            sampler.update(batch, batch["action"].float())
+        batches.append({name: tensor.numpy().tobytes() for name, tensor in batch.items()})
+    return batches
+
+
+def jitter(batch, generator):
+    return {**batch, "jitter": torch.rand(2, generator=generator)}
+
+
+def test_shuffle_serves_each_window_once_with_its_rows(windows, kernel):
+    loader = rs.Loader(windows, 7)
+    epochs = [list(loader) for _ in range(2)]
+    orders = [[key for batch in batches for key in keys_of(batch)] for batches in epochs]
+    assert sorted(orders[0]) == sorted(orders[1]) == keys_of(windows[:]) and orders[0] != orders[1]
+    assert (loader.epoch, len(epochs[0])) == (2, len(loader))
+    for batch in epochs[0]:
+        want = np.stack([EPISODES[e]["columns"]["obs"][s : s + 4] for e, s in keys_of(batch)])
+        assert isinstance(batch["obs"], torch.Tensor) and same_bits(batch["obs"].numpy(), want)
+
+
+def test_iteration_goes_on_after_a_break(windows):
+    loader = rs.Loader(windows, 5, sampler=rs.Sequential())
+    keys = [key for _ in range(len(loader) + 1) for key in keys_of(next(iter(loader)))]
+    assert keys == keys_of(windows[:]) + keys_of(windows[:5])
+
+
+def test_uniform_draws_evenly_and_has_no_length(store):
+    loader = rs.Loader(rs.Windows(store, 1, fields=["action"]), 980, sampler=rs.Uniform())
+    counts = np.unique([key for batch in islice(loader, 20) for key in keys_of(batch)], axis=0, return_counts=True)[1]
+    assert len(counts) == 196 and 130 < ((counts - 100) ** 2 / 100).sum() < 270
+    with pytest.raises(TypeError, match="endless"):
+        len(loader)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_threads_prefetch_and_resume_do_not_change_the_batches(store, monkeypatch, name, latent):
+    monkeypatch.setattr(prefetch, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(prefetch, "_THREAD_BYTES", 0)
+    fields = {"obs": "obs", "action": "action", **({"z": rs.Latent("reward", "reward")} if latent else {})}
+
+    def make(seed=3, **options):
+        sampler = SAMPLERS[name]()
+        windows = rs.Windows(store, 4, stride=4, fields=fields)
+        return rs.Loader(windows, 3, sampler=sampler, seed=seed, transform=jitter, **options), sampler
+
+    want = train(*make(threads=0, prefetch=0), 40)
+    assert len({batch["jitter"] for batch in want}) == 40 and want != train(*make(seed=4), 40)
+    for threads, ahead, stop in [(1, 1, 0), (2, 2, 7), (5, 6, 16), (3, 0, 23)]:
+        loader, sampler = make(threads=threads, prefetch=ahead)
+        before, file = train(loader, sampler, stop), io.BytesIO()
+        torch.save(loader.state_dict(), file)
+        loader, sampler = make()
+        loader.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        assert before + train(loader, sampler, 40 - stop) == want
+    if name != "prioritized":
+        loader, sampler = make()
+        loader.seek(33)
+        assert train(loader, sampler, 7) == want[33:]
+
+
+def test_a_state_from_other_data_or_arguments_is_refused(tmp_path, store, windows):
+    state = rs.Loader(windows, 4).state_dict()
+    twin = write(tmp_path / "s", EPISODES)
+    for loader, words in [
+        (rs.Loader(windows, 5), "batch_size=4"),
+        (rs.Loader(windows, 4, seed=1), "seed=0"),
+        (rs.Loader(windows, 4, sampler=rs.Uniform()), "Shuffle"),
+        (rs.Loader(rs.Windows(store, 4, fields=["obs", "action"]), 4), "stride=2"),
+        (rs.Loader(rs.Windows(store[1:], 4, stride=2, fields=["obs", "action"]), 4), "episodes"),
+        (rs.Loader(rs.Windows(twin, 4, stride=2, fields=["obs", "action"]), 4), "another store"),
+    ]:
+        with pytest.raises(rs.ArgumentError, match=words):
+            loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("keep", [lambda t: t, lambda t: t[1:, 0], lambda t: t.numpy()[::2], lambda t: t.detach()])
+def test_memory_is_not_reused_while_anything_refers_to_it(windows, keep):
+    held = [(kept := keep(batch["obs"]), np.array(kept.tolist(), "f4")) for batch in islice(rs.Loader(windows, 3), 12)]
+    list(rs.Loader(windows, 3))
+    assert all(same_bits(np.asarray(kept), copy) for kept, copy in held)
+
+
+def test_memory_is_reused_once_free_and_may_be_written(store):
+    addresses = set()
+    for batch in islice(rs.Loader(rs.Windows(store, 8), 64, sampler=rs.Uniform()), 20):
+        assert batch["obs"].min() >= 1000 and batch["_mask"].all()
+        addresses.add(batch["obs"].zero_().data_ptr())
+        batch["_mask"].zero_()
+    assert len(addresses) <= 5
+
+
+def test_changing_one_batch_leaves_anothers_gradient_alone(store):
+    batches = list(islice(rs.Loader(rs.Windows(store, 2, fields=["reward"]), 2), 4))
+    weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    loss = (weight * batches[2]["reward"]).sum()
+    batches[3]["reward"].zero_()
+    loss.backward()
+    assert weight.grad.item() == pytest.approx(batches[2]["reward"].sum().item())
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("even", [False, True])
+def test_ranks_share_the_windows(windows, drop_last, even):
+    loaders = [rs.Loader(windows, 4, rank=rank, world_size=7, drop_last=drop_last, even=even) for rank in range(7)]
+    shares = [[keys_of(batch) for batch in loader] for loader in loaders]
+    keys = [key for share in shares for batch in share for key in batch]
+    assert [len(share) for share in shares] == [len(loader) for loader in loaders]
+    assert not even or len({tuple(map(len, share)) for share in shares}) == 1
+    assert len(keys) - len(set(keys)) == (-len(windows) % 7 if even and not drop_last else 0)
+    assert len(keys) > len(windows) - 28 if drop_last else set(keys) == set(keys_of(windows[:]))
+
+
+def test_refresh_keeps_the_filter_and_follows_the_store(tmp_path):
+    episodes = make_episodes([10] * 12)
+    view = write(tmp_path / "s", episodes[:6]).filter(pc.field("task") != "task 0")
+    loader = rs.Loader(rs.Windows(view, 3), 50, sampler=rs.Uniform())
+    batches = iter(loader)
+    assert set(next(batches)["_episode"].tolist()) == {1, 2, 4, 5}
+    write(tmp_path / "s", episodes[6:], capacity=80)
+    loader.refresh()
+    assert {e for batch in islice(batches, 5) for e in batch["_episode"].tolist()} == {4, 5, 7, 8, 10, 11}
+
+
+def test_a_batch_makes_a_tensordict(store):
+    batch = next(iter(rs.Loader(rs.Windows(store, 4, fields=["obs", "goal", "terminated"]), 5)))
+    assert torch.equal(TensorDict(batch, batch_size=[5])[2]["goal"], batch["goal"][2])
+
+
+def test_batches_arrive_on_the_device(windows):
+    batch = next(iter(rs.Loader(windows, 3, device="meta", sampler=rs.Prioritized(1, 1))))
+    assert {tensor.device.type for tensor in batch.values()} == {"meta"} and batch["obs"].shape == (3, 4, 64, 64)
+
+
+def test_the_cuda_path_reads_into_pinned_tensors_and_copies_without_blocking(windows, monkeypatch):
+    """With ordinary memory standing in for pinned, since this also runs without a GPU."""
+    empty, to, pinned, copies = torch.empty, torch.Tensor.to, [], []
+
+    def fake_empty(*size, pin_memory=False, **options):
+        tensor = empty(*size, **options)
+        pinned.extend([tensor] * pin_memory)
+        return tensor
+
+    def fake_to(tensor, device, non_blocking=False):
+        copies.append(non_blocking and tensor.untyped_storage().data_ptr() in [p.data_ptr() for p in pinned])
+        return to(tensor, device, copy=True)
+
+    want = train(rs.Loader(windows, 3), None, 9)
+    loader = rs.Loader(windows, 3)
+    loader._delivery = tensors.PinnedDelivery(torch.device("cpu"))
+    monkeypatch.setattr(torch, "empty", fake_empty)
+    monkeypatch.setattr(torch.Tensor, "to", fake_to)
+    assert train(loader, None, 9) == want and len(copies) == 63 and all(copies)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_batches_equal_cpu_batches(windows):
+    for on_gpu, on_cpu in zip(list(rs.Loader(windows, 3, device="cuda")), rs.Loader(windows, 3), strict=True):
+        assert all(tensor.is_cuda and torch.equal(tensor.cpu(), on_cpu[name]) for name, tensor in on_gpu.items())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"batch_size": 500, "drop_last": True}, "do not fill one batch"),
+        ({"sampler": rs.Shuffle}, r"rs.Shuffle\(\)"),
+        ({"device": "cuda:99"}, "not available"),
+        ({"rank": 2, "world_size": 2}, "below world_size"),
+        ({"world_size": 2}, "Pass rank"),
+    ],
+)
+def test_impossible_arguments_raise_at_once(windows, options, words):
+    with pytest.raises(rs.ArgumentError, match=words):
+        rs.Loader(windows, **{"batch_size": 2, **options})
+
+
+def test_a_launcher_without_a_process_group_is_an_error(windows, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(rs.ArgumentError, match="init_process_group"):
+        rs.Loader(windows, 2)
+    assert len(rs.Loader(windows, 1, rank=0, world_size=1)) == len(windows)
