@@ -9,7 +9,7 @@ from rolloutstore.format.manifest import read_manifest
 from rolloutstore.store import compaction, garbage
 from rolloutstore.store.staging import count_writers
 from rolloutstore.store.store import store_root
-from rolloutstore.view.summary import human_bytes
+from rolloutstore.view.wording import human_bytes
 
 
 @click.command()

@@ -15,7 +15,7 @@ from rolloutstore.store.repair import Repair
 from rolloutstore.store.repair import repair as repair_store
 from rolloutstore.store.store import open_store, store_root
 from rolloutstore.store.verify import Damage, find_damage
-from rolloutstore.view.summary import counted
+from rolloutstore.view.wording import counted
 
 
 @click.command()
