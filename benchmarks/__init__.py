@@ -1,0 +1,1 @@
+"""The benchmark: `python -m benchmarks --help`. docs/performance.md has the method."""

@@ -1,0 +1,1 @@
+"""One module a contender, with `build(data, folder, **layout)` and `batches(job, **mode)`."""
