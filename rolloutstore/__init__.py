@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rolloutstore.sampling.windows import Windows
     from rolloutstore.store.copying import merge
     from rolloutstore.store.episode import Episode
+    from rolloutstore.store.exporting import export
     from rolloutstore.store.stats import Normalizer, Stats
     from rolloutstore.store.store import Store, wait_for
     from rolloutstore.store.store import open_store as open
@@ -65,6 +66,7 @@ _MODULES = {
     "Windows": "sampling.windows",
     "Writer": "store.writer",
     "convert": "ingest.convert",
+    "export": "store.exporting",
     "merge": "store.copying",
     "open": "store.store",
     "wait_for": "store.store",
@@ -107,6 +109,7 @@ __all__ = [
     "Windows",
     "Writer",
     "convert",
+    "export",
     "merge",
     "open",
     "wait_for",

@@ -16,7 +16,7 @@ from rolloutstore.converters.containers.streams import also_compressed, decompre
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
-from rolloutstore.ingest.protocol import Container, Unstorable
+from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Container, Unstorable
 from rolloutstore.ingest.rows import BLOCK_BYTES, from_file
 
 _MAX_HEADER_BYTES = 1 << 20
@@ -51,6 +51,8 @@ def _archive(path: Path) -> dict[str, Any]:
         with archive.open(member) as file:
             value = _array(path, file, member.file_size, _MemberReader(archive, member), skip=False)
         tree[member.filename.removesuffix(".npy")] = value
+    if archive.comment.startswith(b'{"version":'):
+        tree.setdefault(EXPORT_KEY, Attribute(archive.comment))
     return tree
 
 

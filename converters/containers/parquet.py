@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
-from rolloutstore.ingest.protocol import Container
+from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Container
 from rolloutstore.ingest.rows import BLOCK_BYTES, from_file, row_bytes
 
 
@@ -21,7 +21,7 @@ def read_parquet(path: Path) -> dict[str, Any]:
     rows, stored_bytes = file.metadata.num_rows, path.stat().st_size
     tree = {}
     for field in file.schema_arrow:
-        empty = _fixed(pa.array([], field.type)) if _has_fixed_rows(field.type) else None
+        empty = _fixed(pa.nulls(0, field.type)) if _has_fixed_rows(field.type) else None
         if empty is not None and empty.ndim > 1:
             check_decoded_size(rows * row_bytes(empty), stored_bytes, STREAMED_RATIO)
             reader = _ColumnReader(file, field.name, empty)
@@ -29,6 +29,8 @@ def read_parquet(path: Path) -> dict[str, Any]:
         else:
             check_decoded_size(rows, stored_bytes)
             tree[field.name] = _values(file.read([field.name]).column(field.name).combine_chunks())
+    if description := (file.schema_arrow.metadata or {}).get(EXPORT_KEY.encode()):
+        tree.setdefault(EXPORT_KEY, Attribute(description))
     return tree
 
 

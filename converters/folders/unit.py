@@ -14,6 +14,7 @@ from rolloutstore.converters.folders.inventory import files_under
 from rolloutstore.converters.folders.named_frames import attach_named, path_columns
 from rolloutstore.converters.layouts import records
 from rolloutstore.converters.layouts.cut import cut, cut_table, table_of, unwrapped
+from rolloutstore.converters.layouts.exported import ExportedEpisode, exported_episodes
 from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
 from rolloutstore.converters.layouts.tree import Table, flatten, settled, unused
 
@@ -53,7 +54,7 @@ class FileUnit:
             if self.bundle is None:
                 return [self._frames_alone(reading)]
             episodes = self.rows(reading)
-            if not any(episode.length for episode in episodes):
+            if not any(episode.length for episode in episodes) or isinstance(episodes[0], ExportedEpisode):
                 return episodes
             self._add_frames([episode for episode in episodes if episode.length], reading)
             for demo, episode in enumerate(episodes):
@@ -69,6 +70,8 @@ class FileUnit:
         assert self.bundle is not None
         load, root = reading.source.load, reading.source.root
         trees = [(path, name, unwrapped(load(root / path))) for path, name in self.bundle.files]
+        if len(trees) == 1 and not self.shots and (exported := exported_episodes(trees[0][2], reading)):
+            return exported
         if self.bundle.one_step_each:
             steps = [load(root / path) for path in self.bundle.one_step_each]
             trees.append((self.bundle.one_step_each[0], "", steps))

@@ -19,6 +19,7 @@ from rolloutstore.ingest.rows import Array, blaming, row_bytes, whole
 
 __all__ = ["Container"]
 
+EXPORT_KEY = "rolloutstore"  # under which an export describes itself
 _MAX_ATTRIBUTE_BYTES = 1 << 12
 
 

@@ -1,0 +1,57 @@
+"""One Zarr group with the episodes end to end, as Diffusion Policy's replay buffer has them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from numcodecs import Blosc
+from numpy.typing import NDArray
+from rolloutstore.converters.exporters.description import Description
+from rolloutstore.converters.layouts.exported import ENDS, STEPS_GROUP
+
+from rolloutstore.ingest.protocol import EXPORT_KEY
+from rolloutstore.store.exporting import Export
+
+_CHUNK_BYTES = 1 << 20
+
+
+def write(export: Export, path: Path) -> None:
+    description, store = Description(export, "flat"), export.store
+    description.reserve([ENDS])
+    description.place_columns(group=STEPS_GROUP, final_apart=True)
+    description.place_values(group="episodes", masks=True)
+    # Version 2 is the one that both zarr-python 2 and 3 read.
+    root = zarr.open_group(zarr.storage.LocalStore(path), mode="w-", zarr_format=2)
+    for name, column in export.columns.items():
+        placed = description.columns[name]
+        _add(root, placed.keys[0], store.num_steps, export.joined(name, final=False))
+        if column.final:
+            _add(root, placed.keys[1], len(store), export.finals(name))
+        if placed.history:
+            _add(root, placed.history, len(store), export.histories(name))
+    for name, placed in description.values.items():
+        values, present = export.filled_values(name)
+        _add(root, placed.keys[0], len(store), [values])
+        if placed.present:
+            _add(root, placed.present, len(store), [present])
+    _add(root, ENDS, len(store), [np.cumsum(store._index.lengths)])
+    root.attrs[EXPORT_KEY] = description.text()
+
+
+def _add(root: zarr.Group, key: str, count: int, blocks: Iterable[NDArray[Any]]) -> None:
+    array, start = None, 0
+    for block in blocks:
+        if array is None:
+            array = root.create_array(
+                key,
+                shape=(count, *block.shape[1:]),
+                dtype=str if block.dtype == object else block.dtype,
+                chunks=(min(count, max(1, _CHUNK_BYTES // block[:1].nbytes)), *block.shape[1:]),
+                compressors=Blosc("lz4", 5, Blosc.SHUFFLE),
+                # Or a chunk of -0.0 could pass for the fill value.
+                config={"write_empty_chunks": True},
+            )
+        array[start : start + len(block)] = block
+        start += len(block)

@@ -1,0 +1,38 @@
+"""`rolloutstore export`"""
+
+from pathlib import Path
+
+import click
+
+from rolloutstore.cli.terminal import printable
+from rolloutstore.store.exporting import run_export
+from rolloutstore.store.store import open_store
+from rolloutstore.view.wording import counted
+
+
+@click.command()
+@click.argument("store", type=click.Path(path_type=Path))
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option("--format", metavar="FORMAT", help="Needed unless OUT ends in .npz, .parquet or .zarr.")
+@click.option("--column", "columns", multiple=True, metavar="NAME", help="Only this step column. May be repeated.")
+def export(store: Path, out: Path, format: str | None, columns: tuple[str, ...]) -> None:
+    """Write a store in another format. `convert` reads each of them back.
+
+    \b
+    npz      a folder with one .npz for each episode
+    series   one .npz of (episodes, steps, ...) arrays, without the frames
+    parquet  one table with a row for each step
+    zarr     one group with data/NAME and meta/episode_ends
+    minari   a Minari dataset (needs the hdf5 extra)
+
+    \b
+    Example:
+      rolloutstore export car.rollouts car.parquet
+      rolloutstore export car.rollouts episodes --format npz
+    """
+    opened = open_store(store)
+    hints = run_export(opened, out, format, columns or None)
+    lines = [f"Wrote {out}: {counted(len(opened), 'episode')}, {counted(opened.num_steps, 'step')}", *hints]
+    if any(opened.episodes["source"].unique().to_pylist()):
+        lines.append("The episodes' sources are not exported.")
+    click.echo("\n".join(map(printable, lines)))

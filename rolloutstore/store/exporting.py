@@ -1,0 +1,131 @@
+"""`rs.export`, and what it hands to the exporter of a format."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from rolloutstore.errors import ArgumentError, RolloutStoreWarning, SchemaError
+from rolloutstore.format import arrow
+from rolloutstore.kernel.source import Indices
+from rolloutstore.store import scan
+from rolloutstore.store.builder import slices
+from rolloutstore.store.episode import LazyRows
+from rolloutstore.store.new_path import new_path
+from rolloutstore.store.store import Store, open_store
+
+GROUP = "rolloutstore.exporters"
+_SUFFIXES = {"series": ".npz", "parquet": ".parquet", "zarr": ".zarr"}
+
+
+def export(
+    store: Store | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    columns: str | Sequence[str] | None = None,
+) -> None:
+    """Writes a store or view at a new path, whole or not at all, as "npz", "series", "parquet", "zarr" or "minari".
+
+    A suffix of .npz (a series), .parquet or .zarr tells the format. A warning names whatever it cannot hold.
+    """
+    run_export(store if isinstance(store, Store) else open_store(store), Path(path), format, columns)
+
+
+def run_export(store: Store, path: Path, format: str | None, columns: str | Sequence[str] | None) -> list[str]:
+    """Returns hints on using the export."""
+    exporters = entry_points(group=GROUP)
+    format = format or next((name for name, suffix in _SUFFIXES.items() if path.suffix.lower() == suffix), None)
+    if format is None or format not in exporters.names:
+        found = f"{format!r} is not a format" if format else f"The name {path.name!r} does not tell the format"
+        raise ArgumentError(f"{found}. Give one of: {', '.join(sorted(exporters.names))}.")
+    if format in ("series", "parquet") and path.suffix.lower() != _SUFFIXES[format]:
+        raise ArgumentError(f"A {format} export is one file. End its name in {_SUFFIXES[format]}.")
+    with tqdm(unit="B", unit_scale=True, disable=None, delay=1, leave=False) as bar, new_path(path) as partial:
+        job = Export(store, path.expanduser(), [columns] if isinstance(columns, str) else columns, bar)
+        exporters[format].load()(job, partial)
+        for loss in job.losses:  # before it appears, in case warnings are errors
+            warnings.warn(loss, RolloutStoreWarning, stacklevel=3)
+    return list(job.hints)
+
+
+class Export:
+    """What to write, and ways to read it in bounded memory. An exporter is a function of this and a path."""
+
+    def __init__(self, store: Store, destination: Path, names: Sequence[str] | None, bar: Any) -> None:
+        self.store, self.destination, self.chosen, self._bar = store, destination, names is not None, bar
+        self.columns = {name: store.schema[name] for name in (store.schema if names is None else names)}
+        self.values = store._snapshot.manifest.schema.values
+        self.losses: dict[str, None] = {}
+        self.hints: dict[str, None] = {}
+        if not len(store) or not self.columns:
+            raise ArgumentError("There is nothing to export: it takes at least one episode and one column.")
+        for name in self.columns:
+            if lacking := int((~store._snapshot.has_column(name, store._index)).sum()):
+                raise SchemaError(
+                    f"The added column {name!r} is missing from {lacking:,} of the episodes. Run add_columns again, "
+                    "or name the columns to export."
+                )
+
+    def warn(self, loss: str) -> None:
+        self.losses[loss] = None
+
+    def hint(self, text: str) -> None:
+        self.hints[text] = None
+
+    def refuse_nul(self, holder: str) -> None:
+        texts = self.store.to_arrow([name for name, column in self.columns.items() if column.is_text])
+        for table in (texts, self.store.episodes.drop_columns("source")):
+            for name, cells in zip(table.schema.names, table.columns, strict=True):
+                if pa.types.is_large_string(cells.type) and pc.any(pc.match_substring(cells, "\0")).as_py():
+                    raise SchemaError(f"{name!r} has NUL characters, which {holder} cannot hold. Use Parquet or Zarr.")
+
+    def blocks(self, rows: LazyRows, span: range | None = None) -> Iterator[NDArray[Any]]:
+        span = range(len(rows)) if span is None else span
+        for part in slices(len(span), rows._reader.column.row_bytes):
+            yield self._counted(rows[span.start + part.start : span.start + part.stop])
+
+    def joined(self, name: str, *, final: bool) -> Iterator[NDArray[Any]]:
+        """The rows of all episodes, end to end."""
+        counts = self.store._index.lengths + (final and self.columns[name].final)
+        return map(self._counted, scan.pieces(self.store._snapshot.reader(name), self.store._index, counts))
+
+    def finals(self, name: str) -> Iterator[NDArray[Any]]:
+        """Blocks of [episodes, *row]."""
+        return (block[:, 0] for block in self._of_each(name, self.store._index.lengths, 1))
+
+    def histories(self, name: str) -> Iterator[NDArray[Any]]:
+        """Blocks of [episodes, history, *row]."""
+        count = self.columns[name].history
+        return self._of_each(name, np.full(len(self.store), -count), count)
+
+    def read(self, name: str, positions: Indices, steps: Indices, count: int = 1) -> NDArray[Any]:
+        """`count` rows from a step of each of these episodes."""
+        episodes = self.store._index.take(positions)
+        rows = episodes.first_rows(self.columns[name]) + steps
+        return self._counted(self.store._snapshot.reader(name).read(episodes.slots, rows, count))
+
+    def filled_values(self, name: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """A per-episode value, with NaN, 0 or "" where an episode lacks it, and which episodes have it."""
+        column, cells = self.values[name], self.store.episodes[name].combine_chunks()
+        present = cells.is_valid().to_numpy(zero_copy_only=False)
+        filler = {"f": np.nan, "O": ""}.get(column.dtype.kind, 0)
+        values = np.full((len(cells), *column.shape), filler, column.dtype)
+        values[present] = arrow.to_numpy(cells.drop_null(), column)
+        return values, present
+
+    def _of_each(self, name: str, steps: Indices, count: int) -> Iterator[NDArray[Any]]:
+        for part in slices(len(steps), count * self.columns[name].row_bytes):
+            yield self.read(name, np.arange(part.start, part.stop), steps[part], count)
+
+    def _counted(self, rows: NDArray[Any]) -> NDArray[Any]:
+        self._bar.update(rows.nbytes)
+        return rows
