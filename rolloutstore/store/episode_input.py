@@ -42,6 +42,7 @@ def has_dtype(value: Any) -> bool:
 
 def as_rows(name: str, value: Any, stored: Column | None, wanted: np.dtype[Any] | None) -> Rows:
     """Arrays keep their dtype unless one is `wanted`. Python numbers take the store's, if they fit exactly."""
+    stored = stored if wanted is None else None  # a cast that was asked for may round
     rows: Any = value if has_dtype(value) and isinstance(value.dtype, np.dtype) else _from_python(name, value, stored)
     if not rows.shape:
         raise SchemaError(f"{name!r} is one value, not a row for each step. Pass it in meta= instead.")
