@@ -141,12 +141,16 @@ def test_the_power_loss_model_misses_no_fsync_of_a_commit(tmp_path):
 @pytest.mark.parametrize("fault", ["error", "full disk", "interrupt"])
 def test_a_failure_at_each_step(case, fault, tmp_path):
     start, inspector = read_tree(tmp_path / "disk"), Inspector(case, tmp_path / "image")
-    for failing in itertools.count():
+    # A full disk at a step that allocates nothing is one at the next. Ctrl-C is sampled in the quick form.
+    stride = 5 if fault == "interrupt" and SCALE == 1 else 1
+    for failing in itertools.count(0, stride):
         steps = []
 
         def fail(kind, steps=steps, failing=failing):
+            if fault == "full disk" and kind not in ALLOCATING:
+                return
             steps.append(kind)
-            if fault == "full disk" and len(steps) > failing and kind in ALLOCATING:
+            if fault == "full disk" and len(steps) > failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
             if fault != "full disk" and len(steps) == failing + 1:
                 raise KeyboardInterrupt if fault == "interrupt" else OSError(errno.EIO, "Input/output error")
@@ -166,7 +170,7 @@ def test_a_failure_at_each_step(case, fault, tmp_path):
             assert state == case.before, steps
         if len(steps) <= failing:
             break
-    assert failing > 8
+    assert failing > 6
 
 
 def test_a_writer_goes_on_after_a_failed_commit(tmp_path):
