@@ -38,9 +38,22 @@ INLINE void convert_from(const Conversion *conversion, const uint8_t *restrict i
 }
 
 #if HAVE_AVX2
-AVX2 static inline void store_as_floats(float *out, __m128i bytes, __m256 scale) {
-    _mm256_storeu_ps(out, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)) * scale);
-    _mm256_storeu_ps(out + 8, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))) * scale);
+AVX2 static inline void store_as_floats(float *out, __m128i bytes, __m256 scale, bool streams) {
+    for (int half = 0; half < 2; half++, out += 8, bytes = _mm_srli_si128(bytes, 8)) {
+        __m256 floats = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)) * scale;
+        if (streams) _mm256_stream_ps(out, floats);
+        else _mm256_storeu_ps(out, floats);
+    }
+}
+
+/* Whole cache lines are streamed, and the ends are copied. */
+AVX2 static void stream_bytes(uint8_t *out, const uint8_t *in, size_t size) {
+    size_t at = smaller(-(uintptr_t)out % 64, size);
+    memcpy(out, in, at);
+    for (; size - at >= 64; at += 64)
+        for (int i = 0; i < 2; i++)
+            _mm256_stream_si256((__m256i *)(out + at) + i, _mm256_loadu_si256((const __m256i *)(in + at) + i));
+    memcpy(out + at, in + at, size - at);
 }
 
 /* One channel of 16 RGB pixels. */
@@ -60,6 +73,7 @@ AVX2 static size_t convert_avx2(const Conversion *conversion, const uint8_t *in,
     __m256 scale = _mm256_set1_ps(conversion->scale);
     float *floats = (float *)out;
     size_t whole = pixels - pixels % 16;
+    bool streams = conversion->streams && (uintptr_t)out % 32 == 0 && (conversion->channels == 1 || pixels % 8 == 0);
     if (conversion->operation == FLOAT16_TO_FLOAT32) {
         if (conversion->channels != 1) return 0;
         for (size_t p = 0; p < whole; p += 8)
@@ -68,14 +82,14 @@ AVX2 static size_t convert_avx2(const Conversion *conversion, const uint8_t *in,
         for (int c = 0; c < 3; c++) {
             if (conversion->operation == UINT8_TO_FLOAT32)
                 for (size_t p = 0; p < whole; p += 16)
-                    store_as_floats(floats + c * pixels + p, pick_channel(in + 3 * p, c), scale);
+                    store_as_floats(floats + c * pixels + p, pick_channel(in + 3 * p, c), scale, streams);
             else
                 for (size_t p = 0; p < whole; p += 16)
                     _mm_storeu_si128((__m128i *)(out + c * pixels + p), pick_channel(in + 3 * p, c));
         }
     } else if (conversion->channels == 1 && conversion->operation == UINT8_TO_FLOAT32) {
         for (size_t p = 0; p < whole; p += 16)
-            store_as_floats(floats + p, _mm_loadu_si128((const __m128i *)(in + p)), scale);
+            store_as_floats(floats + p, _mm_loadu_si128((const __m128i *)(in + p)), scale, streams);
     } else {
         return 0;
     }
@@ -83,12 +97,14 @@ AVX2 static size_t convert_avx2(const Conversion *conversion, const uint8_t *in,
 }
 #else
 #define convert_avx2(conversion, in, pixels, out) 0
+#define stream_bytes memcpy
 #endif
 
 void convert_rows(const Conversion *conversion, const uint8_t *in, size_t rows, size_t row_bytes, uint8_t *out) {
     size_t channels = conversion->channels;
     if (conversion->operation == COPY) {
-        memcpy(out, in, rows * row_bytes);
+        if (conversion->streams) stream_bytes(out, in, rows * row_bytes);
+        else memcpy(out, in, rows * row_bytes);
         return;
     }
     if (channels == 1) row_bytes *= rows, rows = 1;

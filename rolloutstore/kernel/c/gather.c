@@ -4,6 +4,8 @@
 #include "kernel.h"
 
 enum { MAX_CACHED = 66, PREFETCH_RUNS = 16 };
+/* An output this large leaves the cache before it is used, so reading each line in before writing it is waste. */
+enum { STREAM_BYTES = 1 << 22, STREAM_RUN_BYTES = 2048 };
 
 /* A chunk whose rows cannot be decoded straight into the batch. */
 typedef struct {
@@ -35,7 +37,7 @@ INLINE bool check_blocks(const Source *source, size_t first_byte, size_t last_by
 INLINE Status read_flat(const Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
     size_t start = source->offset + row * job->row_bytes, size = count * job->row_bytes;
     if (!check_blocks(source, start, start + size - 1)) return BAD_CHECKSUM;
-    if (job->conversion.operation == COPY) memcpy(out, source->data + start, size);
+    if (job->conversion.operation == COPY && !job->conversion.streams) memcpy(out, source->data + start, size);
     else convert_rows(&job->conversion, source->data + start, count, job->row_bytes, out);
     return OK;
 }
@@ -123,13 +125,15 @@ INLINE void prefetch_run(const Gather *job, size_t run) {
 Status gather(Gather *job) {
     Cached cache[MAX_CACHED] = {0};
     size_t out_row_bytes = converted_size(&job->conversion, job->row_bytes);
+    size_t run_bytes = job->count * out_row_bytes;
+    job->conversion.streams = use_vectors && run_bytes >= STREAM_RUN_BYTES && job->runs * run_bytes >= STREAM_BYTES;
     Status status = OK;
     for (size_t run = 0, next; run < job->runs && !status; run = next) {
-        uint8_t *out = job->out + run * job->count * out_row_bytes;
+        uint8_t *out = job->out + run * run_bytes;
         next = run + 1;
         prefetch_run(job, run + PREFETCH_RUNS);
         if (job->rows[run] < 0) {
-            memset(out, 0, job->count * out_row_bytes);
+            memset(out, 0, run_bytes);
             continue;
         }
         size_t row = (size_t)job->rows[run], count = job->count;
@@ -144,5 +148,8 @@ Status gather(Gather *job) {
         if (status) job->failed_run = run;
     }
     for (size_t i = 0; i < MAX_CACHED; i++) free(cache[i].scratch);
+#if HAVE_AVX2
+    _mm_sfence(); /* streamed stores are not otherwise ordered */
+#endif
     return status;
 }

@@ -68,6 +68,7 @@ typedef struct {
     Operation operation;
     size_t channels; /* above 1, a row of [pixels, channels] becomes [channels, pixels] */
     float scale;
+    bool streams; /* whether to write past the cache; gather sets it */
 } Conversion;
 
 size_t converted_size(const Conversion *conversion, size_t row_bytes);

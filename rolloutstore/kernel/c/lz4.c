@@ -2,8 +2,10 @@
 #include "kernel.h"
 
 enum { HEADER = 16, PLAIN_COPY = 0x02, SHUFFLES = 0x05, LZ4_FORMAT = 1 };
-/* How far the fast loop may read and write past a sequence's end. */
-enum { IN_SLACK = 32, OUT_SLACK = 128 };
+/* Matches are copied STRIDE bytes at a time, which covers most at once. Past LONGEST, more length bytes follow. */
+enum { STRIDE = 96, LONGEST = 4 + 15 + 255 };
+/* The room that a sequence without such long lengths may read and overwrite, and so needs no bounds check. */
+enum { IN_SLACK = 32, OUT_SLACK = 16 + LONGEST + 128 };
 
 typedef uint8_t Bytes32 __attribute__((vector_size(32), aligned(1), may_alias));
 
@@ -64,46 +66,57 @@ static uint8_t *careful_sequence(Frame *frame, const uint8_t *start, uint8_t *ou
     return out;
 }
 
+INLINE void copy_stride(uint8_t *to, const uint8_t *from) {
+    for (int i = 0; i < STRIDE; i += 32) copy32(to + i, from + i);
+}
+
+/* Decodes sequences that lie well inside both buffers, and stops before the first that does not. */
+INLINE uint8_t *fast_sequences(Frame *frame, const uint8_t *start, uint8_t *out, const uint8_t *stop,
+                               const uint8_t *limit, Repeat *repeat) {
+    const uint8_t *in = frame->in, *end = frame->in_end;
+    if (end - in <= IN_SLACK || limit - out <= OUT_SLACK) return out;
+    const uint8_t *safe_in = end - IN_SLACK, *safe_out = stop < limit - OUT_SLACK ? stop : limit - OUT_SLACK;
+    do {
+        size_t token = *in, literals = token >> 4, length = token & 15;
+        const uint8_t *at = in + 1;
+        if (LIKELY(literals < 15)) {
+            memcpy(out, at, 16);
+        } else {
+            if (!add_length(&at, end, &literals)) break;
+            if ((ptrdiff_t)literals > safe_in - at || (ptrdiff_t)literals > safe_out - out) break;
+            for (size_t i = 0; i < literals; i += 32) copy32(out + i, at + i);
+        }
+        at += literals;
+        uint8_t *to = out + literals;
+        /* Half of all matches in frames have a length byte, so a branch on it would be a coin toss. */
+        size_t offset = at[0] | (size_t)at[1] << 8, longer = (length + 1) >> 4;
+        length += 4 + at[2] * longer;
+        at += 2 + longer;
+        const uint8_t *match = (const uint8_t *)((uintptr_t)to - offset);
+        if (UNLIKELY((intptr_t)match < (intptr_t)start)) break;
+        if (LIKELY(offset >= 32)) {
+            copy_stride(to, match);
+            if (UNLIKELY(length > STRIDE)) {
+                if (length == LONGEST && (!add_length(&at, end, &length) || (ptrdiff_t)length > safe_out - to)) break;
+                for (size_t i = STRIDE; i < length; i += STRIDE) copy_stride(to + i, match + i);
+            }
+        } else {
+            if (length == LONGEST && (!add_length(&at, end, &length) || (ptrdiff_t)length > safe_out - to)) break;
+            if (!offset) break;
+            repeat(to, offset, length);
+        }
+        in = at;
+        out = to + length;
+    } while (LIKELY(in < safe_in && out < safe_out));
+    frame->in = in;
+    return out;
+}
+
 /* Decodes the block that began at `start` until `out` reaches `stop`. */
 INLINE uint8_t *sequences(Frame *frame, const uint8_t *start, uint8_t *out, const uint8_t *stop,
                           const uint8_t *limit, Repeat *repeat) {
-    const uint8_t *end = frame->in_end;
     while (out && out < stop) {
-        const uint8_t *in = frame->in;
-        while (LIKELY(out < stop && end - in > IN_SLACK && limit - out > 2 * OUT_SLACK)) {
-            size_t literals = *in >> 4, length = *in & 15;
-            const uint8_t *at = in + 1;
-            if (LIKELY(literals < 15)) {
-                memcpy(out, at, 16);
-            } else {
-                if (!add_length(&at, end, &literals)) break;
-                if (literals + IN_SLACK > (size_t)(end - at) || literals + OUT_SLACK > (size_t)(limit - out)) break;
-                for (size_t i = 0; i < literals; i += 32) copy32(out + i, at + i);
-            }
-            at += literals;
-            uint8_t *to = out + literals;
-            size_t offset = at[0] | (size_t)at[1] << 8;
-            /* Half of all matches in frames have a length byte, so a branch on it would be a coin toss. */
-            size_t longer = length == 15, more = at[2] & -longer;
-            length += 4 + more;
-            at += 2 + longer;
-            if (UNLIKELY(more == 255) && !add_length(&at, end, &length)) break;
-            if (UNLIKELY(offset - 1 >= (size_t)(to - start) || length + OUT_SLACK > (size_t)(limit - to))) break;
-            if (offset >= 32) {
-                const uint8_t *match = to - offset;
-                copy32(to, match);
-                copy32(to + 32, match + 32);
-                for (size_t i = 64; i < length; i += 64) {
-                    copy32(to + i, match + i);
-                    copy32(to + i + 32, match + i + 32);
-                }
-            } else {
-                repeat(to, offset, length);
-            }
-            in = at;
-            out = to + length;
-        }
-        frame->in = in;
+        out = fast_sequences(frame, start, out, stop, limit, repeat);
         if (out < stop) out = careful_sequence(frame, start, out, limit);
     }
     return out;

@@ -99,7 +99,7 @@ static PyObject *py_gather(PyObject *module, PyObject *args) {
                           &revisit, &operation, &channels, &scale))
         return NULL;
     Gather job = {.slots = slots.buf, .rows = rows.buf, .runs = ITEMS(rows), .count = count, .row_bytes = row_bytes,
-                  .revisit = revisit, .conversion = {(Operation)operation, channels, scale}, .out = out.buf};
+                  .revisit = revisit, .conversion = {(Operation)operation, channels, scale, false}, .out = out.buf};
     size_t slot_count = PyList_Size(handles), size;
     REQUIRE(operation >= COPY && operation <= FLOAT16_TO_FLOAT32 && count > 0 && revisit >= 0);
     REQUIRE(row_bytes > 0 && (size_t)row_bytes < MAX_CHUNK_BYTES && channels > 0 && channels <= row_bytes);
