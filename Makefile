@@ -1,0 +1,33 @@
+# Each target sets up .venv itself.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard rolloutstore/kernel/c/*)
+
+.PHONY: demo test lint fuzz bench
+
+demo: .venv/installed-demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz:
+	sh benchmarks/faults/fuzz_kernel.sh
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/with-pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/installed-%: .venv/with-pip $(BUILD_INPUTS)
+	$(BIN)/python -m pip install --quiet --group $* --editable '.[hdf5,dask,gym]'
+	touch $@

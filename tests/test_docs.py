@@ -1,0 +1,51 @@
+"""Runs the Python in the README and docs/, and follows their links."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rolloutstore as rs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run -->\n+)?```python\n(.*?)```", re.DOTALL)
+
+
+def runnable(page):
+    return [code for skipped, code in BLOCK.findall(page.read_text()) if not skipped]
+
+
+def make_what_the_pages_assume():
+    rng, folder = np.random.default_rng(0), Path("datasets/carracing/thread_0")
+    folder.mkdir(parents=True)
+    with rs.Writer("car.rollouts", alignment="obs_first") as writer:
+        for number in range(12):
+            steps = 130 + number
+            obs = rng.integers(0, 256, (steps + 1, 4, 1, 3), np.uint8).repeat(16, axis=1).repeat(64, axis=2)
+            action, reward = rng.random((steps, 3), np.float32), rng.normal(size=steps)
+            last = np.arange(steps) == steps - 1
+            flags = {"terminated": last & (number % 2 == 0), "truncated": last & (number % 2 == 1)}
+            writer.add({"obs": obs, "action": action, "reward": reward, **flags}, meta={"task": f"track {number % 4}"})
+            np.savez(folder / f"rollout_{number}", observations=obs[1:], actions=action, rewards=reward, terminals=last)
+
+
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_what_the_pages_assume()
+    namespace = {"__name__": "__main__"}
+    for number, code in enumerate(runnable(page), 1):
+        exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+    rs.open("car.rollouts").verify()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
