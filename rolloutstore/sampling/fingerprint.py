@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.sampling.row_format import numeric_dtype
 from rolloutstore.sampling.windows import Windows
+from rolloutstore.store.casting import numeric_dtype
 
 
 def store_ids(sources: Sequence[Windows]) -> list[str]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError, CastError
 from rolloutstore.format.schema import DTYPES, Column
 from rolloutstore.kernel.source import COPY, Conversion, Indices, Operation
-from rolloutstore.store.casting import checked_cast
+from rolloutstore.store.casting import checked_cast, numeric_dtype
 from rolloutstore.store.column_reader import ColumnReader
 from rolloutstore.store.stats import Normalizer, Stats
 
@@ -36,17 +36,6 @@ class FormatOptions(Protocol):
     def channels_first(self) -> bool: ...
     @property
     def fill(self) -> float | str: ...
-
-
-def numeric_dtype(dtype: Any) -> np.dtype[Any]:
-    """Takes NumPy's and torch's dtypes, and their names."""
-    try:
-        name = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype).name
-    except TypeError:
-        name = ""
-    if name not in DTYPES:
-        raise ArgumentError(f"dtype must be bool, an integer type or float16/32/64, not {dtype!r}.")
-    return DTYPES[name]
 
 
 def check_format(options: FormatOptions) -> None:

@@ -5,7 +5,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rolloutstore.errors import CastError
+from rolloutstore.errors import ArgumentError, CastError
+from rolloutstore.format.schema import DTYPES
+
+
+def numeric_dtype(dtype: Any) -> np.dtype[Any]:
+    """Takes NumPy's and torch's dtypes, and their names."""
+    try:
+        name = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype).name
+    except TypeError:
+        name = ""
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype must be bool, an integer type or float16/32/64, not {dtype!r}.")
+    return DTYPES[name]
 
 
 def checked_cast(array: NDArray[Any], dtype: DTypeLike, what: str) -> NDArray[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
-from rolloutstore.store.casting import checked_cast
+from rolloutstore.store.casting import checked_cast, numeric_dtype
 from rolloutstore.store.episode_input import flatten
 
 
@@ -27,8 +27,12 @@ class RowFunction:
             raise ArgumentError(f"inputs must list one or more column names or Fields, not {inputs!r}.")
         self.columns: list[str] = [x if isinstance(x, str) else x.column for x in self._inputs]
         self._outputs = [outputs] if isinstance(outputs, str) else outputs
-        self._dtype = None if dtype is None else np.dtype(dtype)
-        if device is not None or hasattr(function, "named_parameters"):
+        if self._outputs is not None and len(set(self._outputs)) != len(self._outputs):
+            raise ArgumentError(f"outputs must be distinct names, not {outputs!r}.")
+        if not callable(function):
+            raise ArgumentError(f"function must be a function or a torch module, not {function!r:.80}.")
+        self._dtype = None if dtype is None else numeric_dtype(dtype)
+        if device is not None or hasattr(getattr(function, "__self__", function), "named_parameters"):
             # Only here, so that the store does not need torch.
             from rolloutstore.training.modules import on_arrays
 
@@ -37,8 +41,14 @@ class RowFunction:
 
     def __call__(self, rows: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
         arguments = [r if isinstance(x, str) else x._prepare_rows(r) for x, r in zip(self._inputs, rows, strict=True)]
+        try:
+            returned = self._function(*arguments)
+        except Exception as error:
+            given = {c: f"{a.dtype}{list(a.shape)}" for c, a in zip(self.columns, arguments, strict=True)}
+            error.add_note(f"The function was given {given}. `scale` gives float32, and `channels_first` transposes.")
+            raise
         results = {}
-        for name, value in flatten(self._named(self._function(*arguments))).items():
+        for name, value in flatten(self._named(returned)).items():
             array = np.asarray(value)
             if array.shape[:1] != rows[0].shape[:1]:
                 raise SchemaError(

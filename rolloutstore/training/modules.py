@@ -12,8 +12,9 @@ from rolloutstore.training.tensors import usable_device
 
 
 def on_arrays(function: Callable[..., Any], device: str | int | torch.device | None) -> Callable[..., Any]:
-    """A module moves to `device`, if one is given, and runs in eval mode without gradients."""
-    module = function if isinstance(function, torch.nn.Module) else torch.nn.Module()
+    """A module, or a method's module, moves to `device`, if one is given, and runs in eval mode without gradients."""
+    owner = getattr(function, "__self__", function)
+    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
     if device is None:
         target = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
     else:
