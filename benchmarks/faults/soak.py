@@ -45,7 +45,7 @@ FIGURES = [
     Figure("Segments", "segments", most=1.25),
     Figure("Disk use with retired files, MB", "disk", most=1.25),
     Figure("Learner's heap, MB", "heap", most=1.1),
-    Figure("Learner's memory maps", "maps", most=1.25),
+    Figure("Files that the learner has mapped", "maps", most=1.25),
     Figure("Learner's open files", "files", most=1.25),
     Figure("An actor's heap, MB", "actor heaps", most=1.1),
     Figure("Commit, median, ms", "commit", 50, most=1.5),
@@ -110,7 +110,7 @@ def learn(path: Path, seconds: float, actors: list[Any]) -> tuple[Log, float]:
                 "segments": len(read_manifest(path).segments),
                 "heap": heap(os.getpid()),
                 "actor heaps": sum(heap(actor.pid) for actor in actors) / ACTORS,
-                "maps": Path("/proc/self/maps").read_text().count("\n"),
+                "maps": Path("/proc/self/maps").read_text().count(path.name),
                 "files": len(os.listdir("/proc/self/fd")),
             }
             if len(log["rate"]) % max(1, round(seconds / 100)) == 0:

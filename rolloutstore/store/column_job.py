@@ -31,12 +31,7 @@ _SAME_FUNCTION_TOLERANCE = 0.01
 
 class ColumnJob:
     def __init__(self, root: Path, function: RowFunction, batch_size: int, codec: str) -> None:
-        self._root, self._function, self._batch_size, self._codec = (
-            root,
-            function,
-            batch_size,
-            check_codec(codec),
-        )
+        self._root, self._function, self._batch_size, self._codec = root, function, batch_size, check_codec(codec)
         # With evicted episodes, since a file has rows for all of its segment's.
         self._snapshot = latest_snapshot(root, evicted=True)
         schema = self._snapshot.manifest.schema
@@ -47,7 +42,8 @@ class ColumnJob:
         self._final = all(column.final for column in inputs)
         self._columns: dict[str, Column] = {}
         self._keys: dict[str, str] = {}  # each output's name in the manifest: its own, or a hidden token
-        self._tokens: dict[str, str] = {}
+        # The revision of each column read or written. If one changes, the rows would be a mixture.
+        self._tokens = {name: schema.added.get(name) for name in function.columns}
 
     def run(self, replace: bool | None, progress: bool) -> None:
         self._plan(replace)
@@ -95,11 +91,13 @@ class ColumnJob:
                 self._keys[name] = name
             elif unfinished and self._matches(name, unfinished, sample, compare=replace is not False):
                 self._keys[name] = unfinished
+        self._tokens |= {key: schema.added[key] for key in self._keys.values()}
         with transaction(self._root) as change:
+            self._check_unchanged(change)
             for name, column in self._columns.items():
                 if name not in self._keys:
-                    self._keys[name] = start_column(change, name, column)
-            self._tokens = {key: change.manifest.schema.added.get(key, "") for key in self._keys.values()}
+                    token = self._keys[name] = start_column(change, name, column)
+                    self._tokens[token] = token
 
     def _check_can_fill(self, name: str, sample: Batch, replace: bool | None) -> None:
         schema = self._snapshot.manifest.schema
@@ -196,7 +194,9 @@ class ColumnJob:
 
     def _check_unchanged(self, change: Change) -> None:
         added = change.manifest.schema.added
-        if any(added.get(key) != token for key, token in self._tokens.items()):
+        outputs = {key: name for name, key in self._keys.items()}
+        changed = [outputs.get(key, key) for key, token in self._tokens.items() if added.get(key) != token]
+        if changed:
             raise StaleStoreError(
-                f"Another process finished, replaced or dropped {list(self._keys)} meanwhile. Run add_columns again."
+                f"Another process finished, replaced or dropped {changed} meanwhile. Run add_columns again."
             )

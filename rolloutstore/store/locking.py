@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rolloutstore.errors import StorageError
 from rolloutstore.format.manifest import LOCK
 
 _mutex = threading.Lock()
@@ -26,6 +27,8 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def store_lock(root: Path) -> Iterator[None]:
+    if not hasattr(os, "lockf"):
+        raise StorageError("Changing a store needs POSIX locks, which this system lacks. Use Linux or macOS, or WSL.")
     with _mutex:
         descriptor = os.open(root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -129,6 +129,10 @@ class Writer:
                 for segment in staged if change else ():
                     shutil.rmtree(segment.directory, ignore_errors=True)
                 raise self._give_up(error, count, visible=change.visible if change else False) from error
+            except BaseException as interruption:
+                if change and not self._staged:
+                    interruption.add_note(_outcome(count, change.visible))
+                raise
             self._schema = change.manifest.schema
             self._maintain(change.manifest)
 
@@ -144,7 +148,7 @@ class Writer:
         if hasattr(self, "_mutex") and self._staging.is_ours:
             self._staging.close()
             if count := self._uncommitted():
-                message = f"A Writer of {str(self._root)!r} was never closed, and {count} episodes were not stored."
+                message = f"A Writer of {str(self._root)!r} was never closed. {_outcome(count, visible=False)}"
                 warnings.warn(f"{message} Call commit(), or use `with`.", RolloutStoreWarning, stacklevel=1)
 
     def __reduce__(self) -> NoReturn:
@@ -189,7 +193,9 @@ class Writer:
             self._builder = SegmentBuilder(self._staging.new_directory(), self._codec)
             try:
                 self._staged.append(builder.finish())
-            except BaseException:
+            except BaseException as error:
+                if not isinstance(error, RolloutStoreError):
+                    error.add_note(_outcome(builder.episodes, visible=False))
                 builder.abort()  # half finished, so it can be neither continued nor finished again
                 raise
 
@@ -199,14 +205,8 @@ class Writer:
         for segment in self._staged:
             shutil.rmtree(segment.directory, ignore_errors=True)
         self._staged, self._schema = [], Schema()
-        episodes = "The 1 uncommitted episode was" if count == 1 else f"The {count} uncommitted episodes were"
-        outcome = {
-            False: f"{episodes} not stored.",
-            True: f"{episodes} stored, but may not survive a power loss.",
-            None: f"{episodes} perhaps stored: open the store to see.",
-        }[visible]
         cause = f"Could not finish the commit to {str(self._root)!r}: {error.__cause__}." if visible else error
-        failure = type(error)(f"{cause} {outcome}")
+        failure = type(error)(f"{cause} {_outcome(count, visible)}")
         if isinstance(failure, OSError) and isinstance(error, OSError):
             failure.errno = error.errno
         return failure
@@ -230,6 +230,13 @@ class Writer:
     def _check_open(self) -> None:
         if not self._staging.is_ours:
             raise ArgumentError("This Writer is closed, or belongs to a parent process. Open a new one.")
+
+
+def _outcome(count: int, visible: bool | None) -> str:
+    episodes = "The last episode added was" if count == 1 else f"The last {count} episodes added were"
+    if visible is None:
+        return f"{episodes} perhaps stored: open the store to see."
+    return f"{episodes} stored, but may not survive a power loss." if visible else f"{episodes} not stored."
 
 
 def _as_dtypes(dtypes: Mapping[str, DTypeLike]) -> dict[str, np.dtype[Any]]:

@@ -161,7 +161,7 @@ def test_a_failure_at_each_step(case, fault, tmp_path):
             try:
                 case.change(folder / "s")
             except (rs.StorageError, KeyboardInterrupt) as error:
-                outcome = str(error)
+                outcome = str(error) + "".join(getattr(error, "__notes__", ()))
         state = inspector.state_of(read_tree(folder))
         shutil.rmtree(folder)
         if outcome is None or "may not survive" in outcome:

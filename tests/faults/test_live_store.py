@@ -1,10 +1,12 @@
 """Writers, eviction, merging and collection, as readers see them."""
 
 import copy
+import errno
 import gc
 import os
 import pickle
 import shutil
+import stat
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -178,6 +180,34 @@ def test_add_columns_survives_writers_and_compaction(path, call):
     assert (found[3], found[4], list(found)) == ((3, 1), (4, 1), [3, 4, 5])
 
 
+def test_add_columns_never_mixes_two_versions_of_an_input(path):
+    add_columns(write(path, singly(range(2))))
+    calls = []
+
+    def double(code):
+        calls.append(len(code))
+        if len(calls) == 2:
+            add_columns(path, 2, replace=True)
+        return {"double": 2 * code}
+
+    with pytest.raises(rs.StaleStoreError, match="'code'"):
+        rs.open(path).add_columns(double, inputs=["code"], progress=False)
+    for episode in rs.open(path).add_columns(double, inputs=["code"], progress=False):
+        assert np.array_equal(episode["double"], 2 * episode["code"]) and episode["code"][0, 0] // 1000 == 2
+
+
+def test_a_file_system_that_cannot_sync_folders_can_be_written(path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert keys_of(rs.open(write(path, [[0]]))) == [0]
+    monkeypatch.delattr(os, "lockf")
+    with pytest.raises(rs.StorageError, match="Linux or macOS"):
+        rs.Writer(path)
+
+
 def test_a_value_that_takes_a_pending_columns_name_does_not_break_the_store(path):
     def encode(x):
         if read_manifest(path).schema.pending:
@@ -226,7 +256,7 @@ def test_a_second_writer_of_an_empty_store_learns_its_columns(path):
         first.commit()
         with pytest.raises(rs.SchemaError, match="does not fit"):
             second.add({"y": [1]})
-        with pytest.raises(rs.SchemaError, match="1 uncommitted episode was not stored"):
+        with pytest.raises(rs.SchemaError, match="last episode added was not stored"):
             third.commit()
         for writer in (second, third):
             writer.add({"x": [2]})
