@@ -1,7 +1,7 @@
 """Drop-in replacements for the datasets of ctallec/world-models. Changing the import is enough."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,17 +35,8 @@ class _RolloutDataset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._windows)
 
-    def __getitem__(self, index: int) -> Any:
-        return self._item(self._windows[whole_number("index", index)])
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """What a torch DataLoader calls, so that its batch is read at once."""
-        if type(self).__getitem__ is not _RolloutDataset.__getitem__:  # a subclass has its own items
-            return [self[index] for index in indices]
-        return [self._item(window) for window in self._windows.__getitems__(indices)]
-
-    def _item(self, window: Mapping[str, Any]) -> Any:
-        raise NotImplementedError
+    def _window(self, index: int) -> dict[str, Any]:
+        return self._windows[whole_number("index", index)]
 
 
 class RolloutSequenceDataset(_RolloutDataset):
@@ -77,7 +68,9 @@ class RolloutSequenceDataset(_RolloutDataset):
         fields["obs"] = Field("obs", rows=length + 1, dtype="float32")
         self._windows = Windows(store, length + offset, fields=fields)
 
-    def _item(self, window: Mapping[str, Any]) -> Any:
+    def __getitem__(self, index: int) -> Any:
+        # One at a time is faster than a batch: the frames are still in the cache when `transform` reads them.
+        window = self._window(index)
         frames = self._transform(window["obs"])
         return frames[:-1], window["action"], window["reward"], window["terminal"], frames[1:]
 
@@ -96,8 +89,14 @@ class RolloutObservationDataset(_RolloutDataset):
         super().__init__(transform)
         self._windows = Windows(_split(root, train, num_val_rollouts), fields=["obs"])
 
-    def _item(self, window: Mapping[str, Any]) -> Any:
-        return self._transform(window["obs"][0])
+    def __getitem__(self, index: int) -> Any:
+        return self._transform(self._window(index)["obs"][0])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """What a torch DataLoader calls, so that its batch is read at once."""
+        if type(self).__getitem__ is not RolloutObservationDataset.__getitem__:  # a subclass has its own items
+            return [self[index] for index in indices]
+        return [self._transform(frame) for frame in self._windows[indices]["obs"][:, 0]]
 
 
 def _split(root: _Root, train: bool, num_val_rollouts: int) -> Store:
