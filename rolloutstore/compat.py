@@ -69,7 +69,6 @@ class RolloutSequenceDataset(_RolloutDataset):
         self._windows = Windows(store, length + offset, fields=fields)
 
     def __getitem__(self, index: int) -> Any:
-        # One at a time is faster than a batch: the frames are still in the cache when `transform` reads them.
         window = self._window(index)
         frames = self._transform(window["obs"])
         return frames[:-1], window["action"], window["reward"], window["terminal"], frames[1:]
