@@ -12,3 +12,7 @@ def size_text(count: float) -> str:
             return f"{count:.{unit != 'B':d}f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

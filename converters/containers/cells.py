@@ -38,7 +38,8 @@ def parse_column(name: str, cells: list[str], lines: list[int], delimiter: str) 
     failed = [index for index, cell in enumerate(cells) if cell in present and parsed[cell] is None]
     if not failed:
         return [parsed.get(cell) for cell in cells]
-    if len(failed) * 2 < sum(cell in present for cell in cells):
+    filled = sum(cell in present for cell in cells)
+    if len(failed) * 2 < filled and len(failed) <= max(2, filled // 10):  # with more, it is a column of labels
         raise SourceError(
             f"line {lines[failed[0]]} has {cells[failed[0]][:60]!r} in the column {name!r}, which otherwise "
             "holds numbers. Correct or remove that line."
@@ -62,6 +63,8 @@ def _numbers(name: str, cells: set[str], delimiter: str) -> dict[str, Any]:
 
 
 def _number(cell: str, decimal_mark: str) -> int | float | None:
+    if decimal_mark == "." and _FLOAT.fullmatch(cell):
+        return int(cell) if _INTEGER.fullmatch(cell) and len(cell) < 100 else float(cell)
     if not cell.isascii():
         cell = cell.translate(_SPELLING)
     if _GROUPED[decimal_mark].fullmatch(cell):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rolloutstore.converters.containers.images import open_image
 
+from rolloutstore.converters.containers.images import open_image
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
 from rolloutstore.ingest.protocol import Reading
@@ -77,15 +77,15 @@ def _repeats(durations: NDArray[np.int64], steps: int | None) -> NDArray[np.int6
     shortest, longest = int(durations.min()), int(durations.max())
     if shortest == 0 or len(durations) == steps:
         return once
-    unit = math.gcd(*durations.tolist())
     # Durations were rounded to ticks after merging, so the true one may lie between two.
     periods = [shortest, *(shortest + np.arange(1, 10 * _TICK) / 10)]
     if steps is None:
         if longest - shortest <= _TICK and longest < 2 * shortest:
             return once
+        unit = math.gcd(*durations.tolist())
         periods.insert(1, unit if unit > _TICK else shortest)
-    elif unit >= _TICK:
-        periods += [durations.sum() / rows for rows in (steps, steps + 1)]
+    else:
+        periods += [durations.sum() / rows for rows in (steps, steps + 1) if durations.sum() >= 2 * _TICK * rows]
     fitting = []
     for period in periods:
         counts = np.maximum(1, np.rint((durations + (_TICK / 2 if period % _TICK else 0)) / period))

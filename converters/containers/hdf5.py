@@ -9,7 +9,7 @@ import numpy as np
 from rolloutstore.errors import SourceError, missing_extra
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Attribute, Container, Unstorable
-from rolloutstore.ingest.rows import from_file
+from rolloutstore.ingest.rows import by_chunks, from_file
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -21,41 +21,44 @@ def read(path: Path) -> dict[str, Any]:
         import hdf5plugin  # noqa: F401  (registers Blosc, LZ4 and Zstandard)
 
     file = h5py.File(path, "r")  # closed when the last of its arrays goes
-    stored_bytes, decoded, visits = path.stat().st_size, 0, 0
+    return _Walk(h5py, path, file).group(file, 0)
 
-    def group(node: Any, depth: int) -> dict[str, Any]:
-        nonlocal visits
+
+class _Walk:
+    def __init__(self, h5py: Any, path: Path, file: Any) -> None:
+        self._h5py, self._path, self._file = h5py, path, file
+        self._stored_bytes, self._decoded_bytes, self._visits = path.stat().st_size, 0, 0
+
+    def group(self, node: Any, depth: int) -> dict[str, Any]:
         check_depth(depth)
         tree: dict[str, Any] = {}
         for name in node:
-            visits += 1
-            if visits > stored_bytes:
+            self._visits += 1
+            if self._visits > self._stored_bytes:
                 raise SourceError("its groups link to each other more often than the file has bytes.")
-            if isinstance(node.get(name, getlink=True), h5py.ExternalLink):
+            if isinstance(node.get(name, getlink=True), self._h5py.ExternalLink):
                 tree[name] = Unstorable("it is a link to another file")
-            elif isinstance(child := node[name], h5py.Group):
-                tree[name] = group(child, depth + 1)
-            elif isinstance(child, h5py.Dataset):
-                tree[name] = dataset(child)
+            elif isinstance(child := node[name], self._h5py.Group):
+                tree[name] = self.group(child, depth + 1)
+            elif isinstance(child, self._h5py.Dataset):
+                tree[name] = self._dataset(child)
         for name, value in node.attrs.items():
             tree[f"attrs/{name}" if name in tree else name] = Attribute(value)
         return tree
 
-    def dataset(node: Any) -> Any:
-        nonlocal decoded
+    def _dataset(self, node: Any) -> Any:
         if node.external or node.is_virtual:
             return Unstorable("its data lies in other files")
         if node.shape is None:
             return None
-        decoded += node.nbytes
-        check_decoded_size(decoded, stored_bytes, STREAMED_RATIO)
+        self._decoded_bytes += node.nbytes
+        check_decoded_size(self._decoded_bytes, self._stored_bytes, STREAMED_RATIO)
         if not node.shape or node.dtype.hasobject:
-            check_decoded_size(node.nbytes, stored_bytes)
+            check_decoded_size(node.nbytes, self._stored_bytes)
             return node[()]
-        name = node.name  # an open dataset holds a chunk cache, and a file may have very many
-        return from_file(path, node.shape, np.dtype(node.dtype), lambda start, stop: file[name][start:stop])
-
-    return group(file, 0)
+        file, name = self._file, node.name  # an open dataset holds a chunk cache, and there may be very many
+        rows = from_file(self._path, node.shape, np.dtype(node.dtype), lambda start, stop: file[name][start:stop])
+        return by_chunks(rows, node.chunks[0]) if node.chunks else rows
 
 
 CONTAINER = Container(read=read, suffixes=(".h5", ".hdf5", ".hdf", ".he5"))

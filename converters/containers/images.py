@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import MAX_PIXELS
@@ -48,7 +48,7 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise SourceError("the file is corrupt or not an image.") from None
     if image.width * image.height > MAX_PIXELS:
         raise too_large
@@ -75,7 +75,7 @@ def decode(path: Path) -> NDArray[Any]:
         return np.asarray(image)
 
 
-def _deep_colour(data: bytes) -> NDArray[np.uint16]:
+def _deep_colour(data: bytes) -> NDArray[Any]:
     """Pillow keeps only the high byte of 16-bit colour. Told that the order is the other, it gives the low."""
 
     def unpacked(raw_mode: str) -> NDArray[np.uint16]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from rolloutstore.converters.containers.streams import also_compressed
 from rolloutstore.converters.containers.text import read_text
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import MAX_DEPTH
 from rolloutstore.ingest.protocol import Container

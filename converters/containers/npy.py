@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from rolloutstore.converters.containers.rebuild import load_pickle
 from rolloutstore.converters.containers.streams import also_compressed, decompressed, read_exactly
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Container, Unstorable

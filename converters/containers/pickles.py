@@ -1,17 +1,19 @@
 """Pickles, joblib dumps and torch files. They share their suffixes, so the content tells them apart."""
 
+import io
 import math
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
 import numpy as np
+
 from rolloutstore.converters.containers import tensors
 from rolloutstore.converters.containers.inert import Call, InertUnpickler
 from rolloutstore.converters.containers.rebuild import dtype_of, rebuild, text
 from rolloutstore.converters.containers.streams import also_compressed, decompressed, read_exactly
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size
 from rolloutstore.ingest.protocol import Container
@@ -39,17 +41,20 @@ def read(path: Path) -> Any:
     return rebuild(recorded, path.stat().st_size)
 
 
-def _pickles(path: Path) -> Any:
+def _dumps(file: io.BufferedReader, load: Callable[[], Any]) -> Any:
     """A collector may dump into one file again and again: that reads as a list."""
+    dumps = [load()]
+    while file.peek(1):
+        dumps.append(load())
+    return dumps[0] if len(dumps) == 1 else dumps
 
+
+def _pickles(path: Path) -> Any:
     def stop(_: Call) -> None:
         raise _IsJoblib
 
-    dumps = []
     with decompressed(path) as file:
-        while not dumps or file.peek(1):
-            dumps.append(InertUnpickler(file, stop).load())
-    return dumps[0] if len(dumps) == 1 else dumps
+        return _dumps(file, lambda: InertUnpickler(file, stop).load())
 
 
 def _joblib(path: Path) -> Any:
@@ -68,10 +73,7 @@ def _joblib(path: Path) -> Any:
             array = np.frombuffer(read_exactly(file, math.prod(shape) * dtype.itemsize), dtype)
             return array.reshape(shape, order="F" if text(state["order"]) == "F" else "C")
 
-        dumps = []
-        while not dumps or file.peek(1):
-            dumps.append(InertUnpickler(exact, read_array).load())
-    return dumps[0] if len(dumps) == 1 else dumps
+        return _dumps(file, lambda: InertUnpickler(exact, read_array).load())
 
 
 def _torch_archive(path: Path) -> Any:

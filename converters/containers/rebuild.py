@@ -6,15 +6,15 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from rolloutstore.converters.containers import tensors
 from rolloutstore.converters.containers.inert import Call, InertUnpickler
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Unstorable
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
-_POINTER_BYTES = 8
+_ITEM_BYTES = 64  # about what an item of a list costs once it is a Python object
 
 
 def load_pickle(file: IO[bytes], stored_bytes: int) -> Any:
@@ -79,10 +79,10 @@ class _Rebuilder:
 
     def _build_new(self, node: Any, depth: int) -> Any:
         if isinstance(node, list | tuple):
-            self._grow(_POINTER_BYTES * len(node))
+            self._grow(_ITEM_BYTES * len(node))
             return [self.build(child, depth) for child in node]
         if isinstance(node, dict):
-            self._grow(_POINTER_BYTES * len(node))
+            self._grow(_ITEM_BYTES * len(node))
             return {self._key(key, depth): self.build(child, depth) for key, child in node.items()}
         if isinstance(node, Call):
             return self._call(node, depth)

@@ -12,7 +12,6 @@ from typing import Any
 from rolloutstore.converters.containers.cells import is_number, parse_column
 from rolloutstore.converters.containers.streams import also_compressed
 from rolloutstore.converters.containers.text import read_text
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import Container, Unstorable
 

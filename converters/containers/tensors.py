@@ -5,9 +5,9 @@ import struct
 from typing import IO, Any
 
 import numpy as np
+
 from rolloutstore.converters.containers.inert import InertUnpickler, Stored
 from rolloutstore.converters.containers.streams import read_exactly
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size
 from rolloutstore.ingest.protocol import Unstorable

@@ -4,7 +4,6 @@ import codecs
 from pathlib import Path
 
 from rolloutstore.converters.containers.streams import decompressed
-
 from rolloutstore.errors import SourceError
 
 _MARKS = (

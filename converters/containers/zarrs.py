@@ -11,7 +11,7 @@ import numpy as np
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Attribute, Container, Unstorable
-from rolloutstore.ingest.rows import from_file
+from rolloutstore.ingest.rows import by_chunks, from_file
 
 _MARKERS = (".zgroup", ".zarray", "zarr.json")
 
@@ -35,13 +35,22 @@ def read(path: Path) -> Any:
         check_decoded_size(math.prod(node.chunks) * dtype.itemsize, stored_bytes)
         if not node.shape or dtype.kind in "OT":
             return np.asarray(node[...]).tolist() if dtype.kind in "OT" else np.asarray(node[...])
-        return from_file(path, node.shape, dtype, lambda start, stop: node[start:stop])
+        return by_chunks(from_file(path, node.shape, dtype, lambda start, stop: node[start:stop]), node.chunks[0])
 
     def tree(node: Any, depth: int) -> Any:
         check_depth(depth)
         if isinstance(node, zarr.Array):
             return array(node)
-        children = {name: tree(node[name], depth + 1) for name in _members(path, node)}
+        children = {}
+        for name in _members(path, node):
+            try:
+                child = node[name]
+            except ValueError as error:
+                if "data type" not in str(error):
+                    raise
+                children[name] = Unstorable("it holds Python objects")
+            else:
+                children[name] = tree(child, depth + 1)
         for name, value in node.attrs.items():
             children[f"attrs/{name}" if name in children else name] = Attribute(value)
         return children

@@ -1,16 +1,15 @@
 """Which data files of one folder are parts of the same episodes."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rolloutstore.converters.folders import words
-
 from rolloutstore.ingest.names import natural_key, usual_role
 
 _Tokens = tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Bundle:
     """`files` maps each to the name that its array gets if it has none."""
 
@@ -19,6 +18,10 @@ class Bundle:
     files: tuple[tuple[str, str], ...]
     optional: tuple[str, ...] = ()  # logs nearby, which join only if they fit
     one_step_each: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        return [*(path for path, _ in self.files), *self.one_step_each]
 
 
 def folder_of(paths: list[str]) -> str:
@@ -54,9 +57,12 @@ def bundles(paths: list[str]) -> list[Bundle]:
             found.append(Bundle(name, stem, tuple((path, _column(path)) for path in group)))
     mains = [bundle for bundle in found if not words.is_text(bundle.name) or len(bundle.files) > 1]
     logs = [bundle.name for bundle in found if bundle not in mains[:2] and words.is_text(bundle.name)]
-    if len(mains) == 1 and logs and len(set(map(words.series, logs))) == len(logs):
-        return [Bundle(mains[0].name, mains[0].stem, mains[0].files, tuple(logs))]
-    return found
+    if len(mains) != 1 or not logs or len(set(map(words.series, logs))) < len(logs):
+        return found
+    # The first file of a series will get company, and must read the same then.
+    if not set(words.numbers(mains[0].stem)) <= set(words.numbers(folder_of([mains[0].name]))):
+        return found
+    return [replace(mains[0], optional=tuple(logs))]
 
 
 def _split(path: str) -> tuple[_Tokens, str] | None:
@@ -64,7 +70,7 @@ def _split(path: str) -> tuple[_Tokens, str] | None:
     tokens = words.tokens(words.stem(path))
     for size in range(min(len(tokens), 3), 0, -1):
         for column, group in ((tokens[-size:], tokens[:-size]), (tokens[:size], tokens[size:])):
-            if usual_role("_".join(column)) and (len(column[0]) > 1 or not group):
+            if usual_role("_".join(column)) and (len(column[0]) > 1 or (not group and path.endswith(".npy"))):
                 return group, "_".join(column)
     folder = path.split("/")[-2:-1]
     return (tokens, folder[0]) if folder and len(folder[0]) > 2 and usual_role(folder[0]) else None
@@ -76,36 +82,42 @@ def _column(path: str) -> str:
 
 
 def _column_files(paths: list[str]) -> tuple[list[Bundle], list[str]]:
-    groups: dict[_Tokens, dict[str, str]] = defaultdict(dict)
+    """Bundles of files that each hold a column, and the files that are in none."""
+    named: dict[_Tokens, dict[str, str]] = defaultdict(dict)
     for path in paths:
         if split := _split(path):
-            groups[split[0]][path] = split[1]
-    groups = {
-        group: files
-        for group, files in groups.items()
-        if len(files) > 1 or (len(next(iter(files.values()))) > 1 and not words.label("_".join(group)))
-        if len(files) > 1 or not group or words.numbers(*group)
-    }
+            named[split[0]][path] = split[1]
+    groups = {group: files for group, files in named.items() if len(files) > 1 or _stands_alone(group, files)}
+    if not groups:
+        return [], paths
     taken = {path for files in groups.values() for path in files}
     counts = Counter(map(words.series, paths))
     rest = []
-    for path in paths if groups else ():
-        if path in taken:
-            continue
-        tokens = words.tokens(words.stem(path))
-        splits = [(tokens[:n], tokens[n:]) for n in range(1, len(tokens))]
-        splits += [(tail, head) for head, tail in splits] + [(tokens, (path.split("/")[-2:-1] or ["data"])[0:1])]
-        if counts[words.series(path)] == 1:
-            splits.append(((), tokens))
-        group, column = next(((tuple(g), c) for g, c in splits if tuple(g) in groups), (None, ()))
-        is_array = path.lower().endswith(".npy")
-        if group is None or (words.is_text(path) and not group) or not (is_array or group or len(groups[group]) > 1):
-            rest.append(path)
+    for path in (path for path in paths if path not in taken):
+        group, column = next((s for s in _other_splits(path, counts) if s[0] in groups), (None, ""))
+        joins_any = path.lower().endswith(".npy") or (not words.is_text(path) and len(groups.get((), ())) > 1)
+        if group is not None and (group or joins_any):
+            groups[group][path] = column
         else:
-            groups[group][path] = "_".join(column)
+            rest.append(path)
     found = []
     for group, files in groups.items():
         stem, ordered = "_".join(group), sorted(files, key=natural_key)
         name = f"{folder_of(ordered)}/{stem}".removeprefix("./").rstrip("/") or "."
         found.append(Bundle(name if len(files) > 1 else ordered[0], stem, tuple((p, files[p]) for p in ordered)))
-    return found, rest if groups else paths
+    return found, rest
+
+
+def _stands_alone(group: _Tokens, files: dict[str, str]) -> bool:
+    """One usual name is enough in `actions.npy` or `ep3_actions.npy`, but not in `final_reward.npy`."""
+    is_plain = not group or (bool(words.numbers(*group)) and not words.label("_".join(group)))
+    return is_plain and all(len(column) > 1 for column in files.values())
+
+
+def _other_splits(path: str, series: Counter[str]) -> list[tuple[_Tokens, str]]:
+    """Each way to read a file's name as a group and a column with no usual name, as in `ep3_qpos.npy`."""
+    tokens = words.tokens(words.stem(path))
+    halves = [(tokens[:size], tokens[size:]) for size in range(1, len(tokens))]
+    splits = [(group, "_".join(column)) for head, tail in halves for group, column in ((head, tail), (tail, head))]
+    splits.append((tokens, (path.split("/")[-2:-1] or ["data"])[0]))
+    return splits + [((), words.stem(path))] * (series[words.series(path)] == 1)

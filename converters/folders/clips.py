@@ -7,7 +7,6 @@ from itertools import pairwise
 from pathlib import Path
 
 from rolloutstore.converters.folders import words
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.rows import blaming

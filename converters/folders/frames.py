@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
+
 from rolloutstore.converters.containers.gif import gif_rows
 from rolloutstore.converters.containers.images import frame_rows
 from rolloutstore.converters.folders.clips import Clip, Shot, check_consecutive, frame_numbers
 from rolloutstore.converters.layouts import markers
 from rolloutstore.converters.layouts.flat import split_rows
 from rolloutstore.converters.layouts.tree import ARRAYS, unused
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import folded
 from rolloutstore.ingest.protocol import Reading, SourceEpisode
@@ -42,6 +42,22 @@ def clip_rows(clip: Clip, steps: int | None, reading: Reading) -> Array:
     return frame_rows(clip.paths)
 
 
+def count(shot: Shot, reading: Reading) -> int:
+    clip = shot.clips[0]
+    return len(gif_rows(clip.paths[0], None, Reading(reading.source))) if clip.is_gif else clip.count
+
+
+def alone(shot: Shot, reading: Reading) -> SourceEpisode:
+    """An episode of nothing but frames."""
+    names = frame_names(SourceEpisode(0, {}), [clip.camera for clip in shot.clips], reading)
+    rows = {name: clip_rows(clip, None, reading) for name, clip in zip(names, shot.clips, strict=True)}
+    counts = sorted(map(len, rows.values()))
+    if counts[0] != counts[-1] and not reading.options.trim:
+        found = ", ".join(f"{name!r} has {len(array)}" for name, array in rows.items())
+        raise SourceError(f"the counts of frames differ: {found}. Use `trim` to cut all to the shortest.")
+    return SourceEpisode(counts[0], dict(rows))
+
+
 def attach(episodes: list[SourceEpisode], shot: Shot, reading: Reading) -> None:
     """One shot shows all of `episodes`, end to end."""
     names = frame_names(episodes[0], [clip.camera for clip in shot.clips], reading)
@@ -53,21 +69,21 @@ def attach(episodes: list[SourceEpisode], shot: Shot, reading: Reading) -> None:
         if len(episodes) == 1 and reading.options.trim:
             episodes[0].length = bounds[-1] = min(bounds[-1], len(rows))
         elif len(rows) not in (bounds[-1], bounds[-1] + len(episodes)) and not reading.options.trim:
-            with blaming(clip.place.removesuffix("/*")):
-                raise SourceError(
-                    f"the counts differ: there are {len(rows):,} frames for {bounds[-1]:,} rows of data. "
-                    "Use `trim` to cut both to the shorter, if they start together."
-                )
+            raise SourceError(
+                f"the counts differ: {clip.place} has {len(rows):,} frames for {bounds[-1]:,} rows of data. "
+                "Use `trim` to cut both to the shorter, if they start together."
+            )
         pieces = [rows] if len(episodes) == 1 else split_rows(name, rows, bounds, reading)
         for episode, piece in zip(episodes, pieces, strict=True):
             episode.values[name] = piece
 
 
 def frame_counter(episode: SourceEpisode) -> str | None:
+    """The column that holds each row's frame number."""
     for key, value in episode.values.items():
-        if folded(key) in _COUNTERS and isinstance(value, ARRAYS) and value.shape == (episode.length,):
-            if value.dtype.kind in "iu":
-                return key
+        is_counter = isinstance(value, ARRAYS) and value.shape == (episode.length,) and value.dtype.kind in "iu"
+        if is_counter and folded(key) in _COUNTERS:
+            return key
     return None
 
 
@@ -77,8 +93,7 @@ def _attach_by_number(episodes: list[SourceEpisode], name: str, clip: Clip, read
         return False
     counters = [whole(value).tolist() for episode in episodes if isinstance(value := episode.values[key], ARRAYS)]
     wanted = [number for counter in counters for number in counter]
-    counts_from_own_start = wanted[0] in (0, 1) and wanted[0] < numbers[0] + (len(wanted) == len(numbers)) * 2
-    if len(set(wanted)) < len(wanted) or (counts_from_own_start and wanted[0] != numbers[0]):
+    if len(set(wanted)) < len(wanted) or ({wanted[0], numbers[0]} == {0, 1} and len(wanted) == len(numbers)):
         return False  # the rows number themselves, so only the order pairs them
     paths = dict(zip(numbers, clip.paths, strict=True))
     if missing := [number for number in wanted if number not in paths]:
@@ -95,7 +110,7 @@ def _attach_by_number(episodes: list[SourceEpisode], name: str, clip: Clip, read
     before = sorted(number for number in spare if number < wanted[0])
     if len(episodes) == 1 and before and before == list(range(before[0], wanted[0])):
         episodes[0].history[name] = frame_rows([paths[number] for number in before])
-        episodes[0].alignment = "obs_first"
+        episodes[0].alignment = "obs_first" if len(before) > 1 else None  # frames that an agent stacked to act
         reading.guess("the frames before an episode's first row are kept as its history")
         spare -= set(before)
     elif len(episodes) == 1 and before and before[-1] + 1 == wanted[0] and len(wanted) > 1:

@@ -6,10 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rolloutstore.converters.containers import images
+from rolloutstore.converters.containers import images, unlabelled
 from rolloutstore.converters.folders import words
 from rolloutstore.converters.folders.clips import Clip, Shot, sequences
-
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.protocol import Source, is_store
 from rolloutstore.ingest.rows import blaming
@@ -79,7 +78,8 @@ class _Walk:
                 if self.source.folder_container(path / name) is None:
                     folders.append(name)
                     continue
-            is_data = entry.is_dir() or self.source.container_for(name) is not None
+            is_labelled = self.source.container_for(name) is not unlabelled.CONTAINER
+            is_data = entry.is_dir() or is_labelled or unlabelled.holds_data(path / name)
             is_special = not (entry.is_dir() or entry.is_file() or entry.is_symlink())
             if is_special or not (is_data or name.lower().endswith((".gif", *images.SUFFIXES))):
                 self.found.ignored.append(relative)

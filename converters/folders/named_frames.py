@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 import numpy as np
+
 from rolloutstore.converters.containers import images
 from rolloutstore.converters.folders import words
 from rolloutstore.converters.folders.clips import Shot
 from rolloutstore.converters.folders.frames import frame_names
 from rolloutstore.converters.layouts.tree import unused
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import Reading, SourceEpisode
 

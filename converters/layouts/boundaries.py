@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from rolloutstore.converters.layouts import markers
 from rolloutstore.converters.layouts.tree import ARRAYS, Table
-
 from rolloutstore.errors import SourceError, unknown_column
 from rolloutstore.ingest.names import folded, with_head
 from rolloutstore.ingest.protocol import Reading
@@ -105,9 +105,13 @@ class _Finder:
         values = self.vector(key)
         if values is None or values.dtype.kind not in "iuf" or (values != np.floor(values)).any():
             return None
+        if not len(values):
+            return Boundaries(np.zeros(0, np.int64), (key,))
         if len(values) > 2 and is_flag(values):
             return None  # flags of the wrong length, which is reported with the other lengths
         offsets = np.cumsum(values, dtype=np.int64) if lengths else values.astype(np.int64)
+        if lengths and not told and folded(key) == "length" and offsets[-1] != self.steps:
+            return None  # of something else, such as a pole
         if (np.diff(offsets, prepend=0) < 0).any() or offsets.max(initial=0) > self.steps:
             if folded(key) in markers.SPLITS and not told and (np.diff(offsets) < 0).any():
                 return None
@@ -115,7 +119,7 @@ class _Finder:
                 f"{key!r} must rise within the {self.steps:,} rows of the data, but it runs from {offsets[0]:,} "
                 f"to {offsets[-1]:,}{' or falls' * bool((np.diff(offsets) < 0).any())}. Is the file cut off?"
             )
-        if not told and folded(key.rpartition("/")[2]) in markers.ENDS and offsets[-1:] == self.steps - 1:
+        if not told and folded(key.rpartition("/")[2]) in markers.ENDS and offsets[-1] == self.steps - 1:
             flagged = self._flagged(markers.end_flags(self.table, self.reading))
             if len(flagged) and np.isin(flagged, offsets + 1).all():
                 return Boundaries(offsets + 1, (key,))

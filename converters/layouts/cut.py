@@ -7,14 +7,14 @@ from typing import Any
 from rolloutstore.converters.layouts import markers, records
 from rolloutstore.converters.layouts.flat import cut_flat
 from rolloutstore.converters.layouts.stacked import cut_ragged, cut_stacked
-from rolloutstore.converters.layouts.steps import episode_of, share, step_count
-from rolloutstore.converters.layouts.tree import ARRAYS, Table, flatten, is_tuple, plain, unused
+from rolloutstore.converters.layouts.steps import episode_of, labelled, share, step_count
+from rolloutstore.converters.layouts.tree import ARRAYS, Table, flatten, is_tuple, outline, plain, unused
 from rolloutstore.converters.layouts.tuples import name_fields
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.names import name_pattern, natural_key
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode
+from rolloutstore.ingest.rows import whole
 
 _EPISODE_NAME = re.compile(r"(ep|traj|demo|rollout|run|trial|path|seq)[a-z_\- ]*#", re.IGNORECASE)
 _Parts = list[tuple[str, Any]]
@@ -24,39 +24,63 @@ def cut(node: Any, reading: Reading, bounded: bool = False, depth: int = 0) -> l
     """`bounded` says that `node` was listed as one episode, so that its flags do not cut it."""
     check_depth(depth)
     node = unwrapped(node)
-    if isinstance(node, list) and not records.are_columns(node) and records.are_episodes(node, reading):
+    if isinstance(node, list) and _is_collection(node, reading) and markers.keyword(reading) != "time_major":
         reading.guess("each item of a list is an episode")
-        return _cut_each([(str(index), part) for index, part in enumerate(node)], reading, depth)
-    if not isinstance(node, dict) or records.has_own_steps(node, reading):
-        return cut_table(table_of(node, reading), reading, bounded)
-    parts = _groups(node, reading)
-    rest = {key: value for key, value in node.items() if key not in dict(parts)}
+        episodes = _cut_each([(str(index), part) for index, part in enumerate(node)], reading, True, depth)
+        _refuse_vector_steps(episodes, reading)
+        return episodes
+    parts = _groups(node, reading) if isinstance(node, dict) and not records.has_own_steps(node, reading) else []
     if not parts:
         return cut_table(table_of(node, reading), reading, bounded)
-    if _is_series(parts) and not records.are_episodes([part for _, part in parts], reading):
-        table = table_of([part for _, part in parts], reading)  # numbered steps
-    elif len(parts) > 1 or _is_series(parts):
-        reading.guess(f"each group such as {name_pattern(parts[0][0])!r} is an episode")
-        episodes = _cut_each(parts, reading, depth)
-        share(episodes, flatten(rest, reading), reading)
-        return episodes
-    elif _is_collection(parts[0][1], reading):
-        episodes = cut(parts[0][1], reading, bounded, depth + 1)
-        share(episodes, flatten(rest, reading), reading)
-        return episodes
+    grouped, contents = dict(parts), [part for _, part in parts]
+    rest = flatten({key: value for key, value in node.items() if key not in grouped}, reading)
+    pattern = name_pattern(parts[0][0])
+    are_named = bool(_EPISODE_NAME.fullmatch(pattern))
+    if _is_series(parts) and not are_named and not records.are_episodes(contents, reading):
+        table = table_of(contents, reading)  # numbered steps
+    elif len(parts) == 1 and not _is_series(parts) and not _is_collection(contents[0], reading):
+        table = table_of(contents[0], reading)
     else:
-        table = table_of(parts[0][1], reading)
-    for key, value in flatten(rest, reading).items():
+        if len(parts) == 1 and not _is_series(parts):
+            episodes = cut(contents[0], reading, bounded, depth + 1)
+        else:
+            reading.guess(f"each group such as {pattern!r} is read by itself")
+            episodes = _cut_each(parts, reading, bounded or are_named or pattern == "#", depth)
+        share(episodes, rest, reading)
+        return episodes
+    for key, value in rest.items():
         table[unused(key, table)] = value
     return cut_table(table, reading, bounded)
 
 
 def cut_table(table: Table, reading: Reading, bounded: bool = False) -> list[SourceEpisode]:
-    told = reading.options.boundaries is not None and markers.keyword(reading) != "file"
-    if bounded and not told:
+    if bounded and (reading.options.boundaries is None or markers.keyword(reading) == "file"):
+        if reading.options.boundaries is None and (flag := _raised_inside(table, reading)):
+            reading.guess(f"{flag!r} is set inside listed episodes, which stay whole. `boundaries` can cut there")
         return [episode_of(table, step_count(table, reading), reading)]
     episodes = cut_ragged(table, reading) or cut_stacked(table, reading)
     return cut_flat(table, reading) if episodes is None else episodes
+
+
+def _raised_inside(table: Table, reading: Reading) -> str | None:
+    """An end flag that is set on one step and not on the next."""
+    for key in markers.end_flags(table, reading):
+        if isinstance(flag := table[key], ARRAYS) and flag.ndim == 1 and flag.dtype.kind != "O":
+            raised = whole(flag) == 1
+            if (raised[:-1] & ~raised[1:]).any():
+                return key
+    return None
+
+
+def _refuse_vector_steps(episodes: list[SourceEpisode], reading: Reading) -> None:
+    """A list of steps of several environments looks like many short episodes whose flags are out of place."""
+    lengths = {episode.length for episode in episodes}
+    could_be = reading.options.boundaries is None and len(lengths) == 1 and len(episodes) > max(lengths)
+    if could_be and any(_raised_inside(dict(episode.values), reading) for episode in episodes):
+        raise SourceError(
+            f"its list is ambiguous. Set `boundaries` to 'time_major' for {len(episodes)} steps of {max(lengths)} "
+            "environments, or to 'file' if each item is an episode."
+        )
 
 
 def table_of(node: Any, reading: Reading, name: str = "obs") -> Table:
@@ -119,20 +143,19 @@ def _is_collection(node: Any, reading: Reading) -> bool:
     return isinstance(node, dict) and not records.has_own_steps(node, reading) and bool(_groups(node, reading))
 
 
-def _cut_each(parts: _Parts, reading: Reading, depth: int) -> list[SourceEpisode]:
+def _cut_each(parts: _Parts, reading: Reading, bounded: bool, depth: int) -> list[SourceEpisode]:
     episodes = []
     for label, part in parts:
         part = plain(part)
-        if part is None or (isinstance(part, (list, dict, *ARRAYS)) and getattr(part, "ndim", 1) and not len(part)):
+        if part is None or outline(part)[:1] == (0,) or (isinstance(part, dict) and not part):
             episodes.append(SourceEpisode(0, {}, label))
             continue
         try:
-            found = cut(part, reading, True, depth + 1)
+            with reading.describing() as described:
+                found = cut(part, reading, bounded, depth + 1)
         except SourceError as error:
             if isinstance(error, NotRolloutsError) and not episodes:
                 raise
             raise SourceError(f"in episode {label}, {error}") from error
-        for episode in found:
-            episode.label = f"{label}/{episode.label}".rstrip("/")
-        episodes += found
+        episodes += labelled(found, label, described)
     return episodes

@@ -3,15 +3,15 @@
 from itertools import pairwise
 
 import numpy as np
+
 from rolloutstore.converters.layouts import markers
 from rolloutstore.converters.layouts.boundaries import find_boundaries
 from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
 from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS
-from rolloutstore.ingest.protocol import Reading, SourceEpisode
-from rolloutstore.ingest.rows import Array, blocks, is_near, read_ahead, span
+from rolloutstore.ingest.protocol import Attribute, Reading, SourceEpisode
+from rolloutstore.ingest.rows import Array, blocks, is_near, item, read_ahead, span
 
 
 def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
@@ -20,7 +20,7 @@ def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
     found = find_boundaries(table, steps, reading)
     table = {key: value for key, value in table.items() if key not in found.spent}
     if not len(found.cuts):
-        return [episode_of(table, steps, reading)]
+        return [episode_of(_single_values_described(table, steps, reading), steps, reading)]
     bounds = [0, *found.cuts.tolist(), steps]
     count, roles = len(bounds) - 1, reading.roles(table)
     parts: list[Table] = [{} for _ in range(count)]
@@ -44,6 +44,16 @@ def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
     ]
     share(episodes, rest, reading)
     return episodes
+
+
+def _single_values_described(table: Table, steps: int, reading: Reading) -> Table:
+    """In a file of one episode, a list with an item for each episode has one item."""
+    roles = reading.roles(table)
+    return table | {
+        key: Attribute(item(array, 0))
+        for key, array in timed_arrays(table, reading).items()
+        if array.shape == (1,) and steps > 2 and roles.get(key) in (None, *FLAGS)
+    }
 
 
 def _must_be_timed(key: str, roles: dict[str, str]) -> bool:

@@ -1,12 +1,11 @@
 """The names of arrays that tell where episodes begin and end."""
 
 from rolloutstore.converters.layouts.tree import ARRAYS, Table
-
 from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.protocol import Reading
 
 KEYWORDS = ("file", "stacked", "time_major")
-_EPISODE = ("episode", "ep", "eps", "trajectory", "traj", "rollout", "demo", "path", "seq")
+_EPISODE = ("episode", "ep", "trajectory", "traj", "rollout", "demo", "eps", "path", "seq")
 
 
 def _spellings(endings: str, *alone: str, starts: tuple[str, ...] = _EPISODE) -> tuple[str, ...]:
@@ -18,10 +17,10 @@ ENDS = _spellings("ends end endindices endidx terminals boundaries", "ends", "is
 STARTS = _spellings("starts start startindices startidx offsets", "starts", "isfirst", "first", "offsets")
 SPLITS = ("indices", "splits", "splitindices")
 LENGTHS = _spellings("lengths length lens len", "lengths", "length", "lens", "sequencelengths")
-EPISODE_IDS = _spellings("- id ids index idx number num no s", starts=_EPISODE[:7])
+EPISODE_IDS = _spellings("- id ids index idx number num no", "episodes", "epsid", starts=_EPISODE[:6])
 MASKS = ("mask", "masks", "valid", "valids", "filled", "attentionmask")
 STEP_COUNTERS = ("step", "steps", "timestep", "timesteps", "stepindex", "stepidx", "frameindex", "t")
-FILL_LEVELS = ("size", "currentsize", "crtsize", "numinbuffer", "ptr", "pos", "position", "top", "idx", "memcntr")
+FILL_LEVELS = (*LENGTHS, "size", "currentsize", "crtsize", "numinbuffer", "ptr", "pos", "position", "top", "idx")
 
 
 def _bare(key: str) -> str:

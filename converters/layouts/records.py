@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from rolloutstore.converters.layouts.tree import ARRAYS, MAX_TUPLE, is_tuple, outline, plain
 
+from rolloutstore.converters.layouts.tree import ARRAYS, MAX_TUPLE, is_tuple, outline, plain
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.protocol import Reading
 
@@ -22,8 +22,9 @@ def are_columns(node: Any) -> bool:
     outlines = [outline(part) for part in node[: MAX_TUPLE + 1]]
     if not is_tuple(node) or not all(shape and shape[0] != "dict" for shape in outlines):
         return False
-    lengths = [shape[0] for shape in outlines]
-    return len({shape[1:] for shape in outlines}) > 1 and not any(map(_is_step_run, node)) and min(lengths) > 0
+    if any(_is_step_run(part) or is_tuple(part) for part in node):
+        return False
+    return len({shape[1:] for shape in outlines}) > 1 and all(shape[0] for shape in outlines)
 
 
 def _is_step_run(node: Any) -> bool:
@@ -40,7 +41,7 @@ def holds_rollouts(node: Any, reading: Reading, depth: int = 0, in_list: bool = 
     node = plain(node)
     if isinstance(node, list):
         first = next((part for part in node[:_SAMPLE] if part is not None), None)
-        return (is_tuple(first) and len(first) > 2) or holds_rollouts(first, reading, depth + 1, True)
+        return (is_tuple(first) and outline(first)[0] > 2) or holds_rollouts(first, reading, depth + 1, True)
     if not isinstance(node, dict):
         return False
     return has_own_steps(node, reading, in_list) or any(
@@ -49,7 +50,7 @@ def holds_rollouts(node: Any, reading: Reading, depth: int = 0, in_list: bool = 
 
 
 def has_own_steps(node: dict[str, Any], reading: Reading, scalars_count: bool = False) -> bool:
-    roles = reading.roles(node)
+    roles = reading.roles(dict.fromkeys(node))
     return any(role in _CORE and (scalars_count or outline(node[key])) for key, role in roles.items())
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from rolloutstore.converters.layouts import markers
 from rolloutstore.converters.layouts.boundaries import is_flag
 from rolloutstore.converters.layouts.flat import cut_flat
-from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
+from rolloutstore.converters.layouts.steps import episode_of, labelled, share, step_count, timed_arrays
 from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, outline
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.protocol import Reading, SourceEpisode
@@ -24,16 +24,15 @@ def cut_ragged(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     roles = {k: r for k, r in reading.roles(table).items() if not reading.options.drops(k, r)}
     core = [table[key] for key in roles if roles[key] in ("obs", "action", "reward")] or list(table.values())
     uneven = [v for v in core if isinstance(v, Ragged) and all(outline(part) for part in v.items)]
-    actions = [table[key] for key in roles if roles[key] == "action"]
     if not uneven:
         return None
     count = len(uneven[0].items)
-    lengths = [outline(part)[0] for part in uneven[0].items]
     # Rows of changing size are steps if an ordinary column runs beside them.
-    beside = [value for value in actions or core if isinstance(value, ARRAYS) and value.shape[:1] == (count,)]
-    if len(set(lengths)) > 1 and beside and (actions or not roles):
-        if actions or len(uneven) == 1:
-            return None
+    witnesses = [table[key] for key in roles if roles[key] == "action"]
+    if not roles and len(uneven) == 1:
+        witnesses = core
+    if any(isinstance(value, ARRAYS) and value.shape[:1] == (count,) for value in witnesses):
+        return None
     parts: list[Table] = [{} for _ in range(count)]
     rest: Table = {}
     for key, value in table.items():
@@ -78,7 +77,8 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     if not agree and not told:
         _refuse_uneven_stack(deep, roles, count, steps)
         return None
-    lengths, spent = _stated_lengths(table, count, steps, reading)
+    has_flat_steps = any(array.ndim == 1 and roles.get(key) == "action" for key, array in core.items())
+    lengths, spent = (None, ()) if has_flat_steps else _stated_lengths(table, core, lead, reading)
     if not told and lengths is None and (reading.options.boundaries or not _is_stack(core, deep, roles, steps)):
         return None
     lengths = _lengths_by_flags(table, deep[lead].shape[:2], reading, told) if lengths is None else lengths
@@ -100,10 +100,8 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
 
 
 def _cut_again(table: Table, label: str, reading: Reading) -> list[SourceEpisode]:
-    episodes = cut_flat(table, reading)
-    for episode in episodes:
-        episode.label = f"{label}/{episode.label}".rstrip("/")
-    return episodes
+    with reading.describing() as described:
+        return labelled(cut_flat(table, reading), label, described)
 
 
 def _cut_environments(table: Table, steps: int, count: int, reading: Reading) -> list[SourceEpisode]:
@@ -143,15 +141,16 @@ def _is_stack(core: dict[str, Array], deep: dict[str, Array], roles: dict[str, s
     count, widest = len(next(iter(deep.values()))), max(deep.values(), key=lambda array: array.ndim)
     if steps < 2:
         return False
-    if any(folded(key) in _LATENTS and array.ndim == 3 for key, array in deep.items()):
-        return len(deep) == len(core)
+    are_latents = any(folded(key) in _LATENTS and array.ndim == 3 for key, array in deep.items())
     if any(len(array) == count for key, array in core.items() if key not in deep):
         # A reward for each row: the rows are steps, or else it is each episode's return.
         sequences = {roles.get(key) for key, array in deep.items() if array.ndim > 2}
-        if {"obs", "action"} <= sequences and steps >= 8:
+        if (are_latents or {"obs", "action"} <= sequences) and steps >= 8:
             raise _ambiguous(count, steps)
         return False
-    if any(roles.get(key) in ("reward", *FLAGS) for key in deep):
+    if are_latents or any(roles.get(key) in FLAGS for key in deep):
+        return True  # flags are looked at next, and tell more than the shape does
+    if any(roles.get(key) == "reward" for key in deep):
         doubtful = steps < 8
     else:
         kinds = {roles.get(key, key) for key in deep} - {"next_obs"}
@@ -170,37 +169,49 @@ def _is_stack(core: dict[str, Array], deep: dict[str, Array], roles: dict[str, s
 
 
 def _stated_lengths(
-    table: Table, count: int, steps: int, reading: Reading
+    table: Table, core: dict[str, Array], lead: str, reading: Reading
 ) -> tuple[NDArray[np.int64] | None, tuple[str, ...]]:
+    """The episodes' lengths, from a list of them or from a mask, and the key that gave them."""
+    count, steps = core[lead].shape[:2]
     given = reading.options.boundaries
-    named = [key for key in given if key in table] if isinstance(given, list) else []
-    for key in named + markers.find(table, markers.LENGTHS + markers.MASKS, reading):
-        array = table[key]
-        if not isinstance(array, ARRAYS) or array.dtype.kind == "O" or steps < 2:
+    named = [key for key in given if folded(key) not in markers.EPISODE_IDS] if isinstance(given, list) else []
+    # Flat arrays can have such columns too: a mask of legal actions, or each step's episode length.
+    shallow = [key for key, array in core.items() if array.ndim == 1]
+    if (
+        steps < 2
+        or (shallow and len(core) - len(shallow) < 2)
+        or max(array.ndim for array in core.values()) < 3 - (not shallow)
+    ):
+        return None, ()
+    masks = () if shallow else markers.MASKS
+    for key in named + markers.find(table, markers.LENGTHS + masks, reading):
+        array = table.get(key)
+        if not isinstance(array, ARRAYS) or array.dtype.kind == "O":
             continue
-        if folded(key) in markers.MASKS:
-            if array.shape not in ((count, steps), (count, steps, 1)):
-                continue
-            mask = whole(array).reshape(count, steps)
-            lengths = np.count_nonzero(mask, axis=1)
-            if not is_flag(mask) or (mask != (np.arange(steps) < lengths[:, None])).any():
-                continue
-            if not mask[:, -1].any() and (lengths == steps - 1).all():
-                continue  # 1 - done, which marks the last step and no padding
+        if folded(key) in masks and array.shape in ((count, steps), (count, steps, 1)):
+            lengths = _masked_lengths(whole(array).reshape(count, steps))
         elif array.shape in ((count,), (count, 1)) and not is_flag(values := whole(array).reshape(count)):
-            lengths = values.astype(np.int64)
-            if (lengths != values).any() or (key in named and folded(key) in markers.EPISODE_IDS):
-                continue
-            if lengths.min() < 0 or lengths.max() > steps:
-                if not any(isinstance(v, ARRAYS) and v.ndim > 2 for v in table.values()):
-                    continue
-                raise SourceError(f"{key!r} gives {lengths.max()} steps, but the arrays have room for {steps}.")
+            lengths = values.astype(np.int64) if (values == np.floor(values)).all() else None
         else:
             continue
+        if lengths is None:
+            continue
+        if not 0 <= lengths.min() <= lengths.max() <= steps:
+            if max(array.ndim for array in core.values()) < 3:
+                continue
+            raise SourceError(f"{key!r} gives {lengths.max()} steps, but the arrays have room for {steps}.")
         if (lengths < steps).any():
             reading.leave_out(f"the rows past {key!r}", "they are padding")
-        return lengths.astype(np.int64), (key,)
+        return lengths, (key,)
     return None, ()
+
+
+def _masked_lengths(mask: NDArray[Any]) -> NDArray[np.int64] | None:
+    steps = mask.shape[1]
+    lengths: NDArray[np.int64] = np.count_nonzero(mask, axis=1).astype(np.int64)
+    is_prefix = (mask == (np.arange(steps) < lengths[:, None])).all()
+    # With no row cut it says nothing, and with all cut by one it is 1 - done.
+    return lengths if is_prefix and not (lengths == steps).all() and not (lengths == steps - 1).all() else None
 
 
 def _lengths_by_flags(table: Table, shape: tuple[int, ...], reading: Reading, told: str | None) -> NDArray[np.int64]:
@@ -217,10 +228,10 @@ def _lengths_by_flags(table: Table, shape: tuple[int, ...], reading: Reading, to
     data = [a for key, a in timed.items() if roles.get(key) in ("obs", "action", "reward") and a.ndim > 1]
     data = [read_ahead(array) for array in data if len(array) == count and array.dtype.kind != "O"]
     early = np.flatnonzero(lengths < steps)
-    tails = (item(a, i)[lengths[i] + a.shape[1] - steps :] for i in early for a in data)
+    tails = (item(a, i)[lengths[i] + a.shape[1] - steps :] for i in early.tolist() for a in data)
     if len(early) and not any(np.nan_to_num(tail).any() for tail in tails):
         reading.leave_out("the rows after each episode's end flag", "they are padding")
         return lengths
-    if not told and (count > steps if len(early) else count >= 8 * steps and not raised.any()):
+    if not told and (count > steps if len(early) else steps < 32 and count >= 8 * steps and not raised.any()):
         raise _ambiguous(count, steps)
     return full

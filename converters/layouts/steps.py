@@ -3,8 +3,8 @@
 from collections import Counter
 
 import numpy as np
-from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, settled, unused
 
+from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, settled, unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
@@ -63,6 +63,14 @@ def episode_of(table: Table, steps: int, reading: Reading, label: str = "") -> S
     return SourceEpisode(steps, values, label, alignment=_alignment(table, reading))
 
 
+def labelled(episodes: list[SourceEpisode], label: str, described: dict[str, Array]) -> list[SourceEpisode]:
+    """The episodes of one part of a file, under its label and with the attributes of that part."""
+    for episode in episodes:
+        episode.label = f"{label}/{episode.label}".rstrip("/")
+        episode.values.update({unused(key, episode.values): Attribute(value) for key, value in described.items()})
+    return episodes
+
+
 def _alignment(table: Table, reading: Reading) -> str | None:
     roles = reading.roles(table)
     if "next_obs" in roles.values() or {"demox", "demou"} <= set(map(folded, table)):
@@ -86,7 +94,7 @@ def share(episodes: list[SourceEpisode], table: Table, reading: Reading) -> None
             rows = read_ahead(value)
             parts = [{key: Attribute(item(rows, index))} for index in range(count)]
         elif isinstance(value, Attribute) and count > 1:
-            reading.keep_attribute(key, value.value)
+            reading.described[unused(key, reading.described)] = value.value
             continue
         elif not isinstance(value, ARRAYS):
             parts = [{key: value}] * count

@@ -1,9 +1,9 @@
 """Names the fields of transition tuples, which have only their order and their content to go by."""
 
 import numpy as np
+
 from rolloutstore.converters.layouts.boundaries import continues, is_flag
 from rolloutstore.converters.layouts.tree import ARRAYS, Table
-
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import with_head
 from rolloutstore.ingest.protocol import Reading

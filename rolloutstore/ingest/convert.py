@@ -127,10 +127,11 @@ def _convert(
     if dry_run:
         return report
     journal.source, journal.rank, journal.skipped = str(path), findings.rank, list(notes.skipped)
-    journal.guesses = list(dict.fromkeys([*journal.guesses, *notes.guesses]))
-    journal.left_out = list(dict.fromkeys([*journal.left_out, *notes.left_out]))
+    if plan.segments:
+        journal.guesses = list(dict.fromkeys([*journal.guesses, *notes.guesses]))
+        journal.left_out = list(dict.fromkeys([*journal.left_out, *notes.left_out]))
     is_ours = not root.exists()
-    run = Run(root, manifest or create_store(root), journal, plan)
+    run = Run(root, manifest or create_store(root, conversion={"finished": False, "done": 0}), journal, plan)
     try:
         run.write(source, workers, skip, progress)
     except Exception as error:

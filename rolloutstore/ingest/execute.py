@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutstore.errors import PathExistsError, SchemaError, SourceError
-from rolloutstore.format.manifest import Manifest
+from rolloutstore.format.manifest import Manifest, read_attachment
 from rolloutstore.ingest.contract import Contract
 from rolloutstore.ingest.journal import ATTACHMENT, Journal, from_runs
 from rolloutstore.ingest.plan import Piece, Plan, episode_name, located
@@ -19,6 +19,7 @@ from rolloutstore.ingest.rows import FileError
 from rolloutstore.ingest.survey import read_unit, stamp_of
 from rolloutstore.ingest.workers import Workers
 from rolloutstore.store.builder import SegmentBuilder, StagedSegment
+from rolloutstore.store.garbage import collect
 from rolloutstore.store.staging import Staging
 from rolloutstore.store.transaction import Change, transaction
 
@@ -82,15 +83,19 @@ class Run:
     def __init__(self, root: Path, manifest: Manifest, journal: Journal, plan: Plan) -> None:
         self._root, self._journal, self._plan = root, journal, plan
         self._expected = _mark(manifest)
+        self._was_empty = manifest.next_id == 0
+        # Until its first run ends, a store has no replaced files that a reader could still need.
+        self._grace = None if manifest.conversion is None or manifest.conversion["finished"] else 0
         self.done = self.added = 0
 
     def write(self, source: Source, workers: Workers, skip: bool, progress: bool) -> None:
         plan, journal = self._plan, self._journal
         if plan.segments:
+            collect(self._root, self._grace)  # what an interrupted run left may be filling the disk
             with self._commit() as change:
                 change.attach(ATTACHMENT, journal.encode())
-                attrs = plan.attrs | dict(change.manifest.attrs)
-                change.update(alignment=change.manifest.alignment or plan.alignment, attrs=attrs)
+                earlier = Manifest("") if self._was_empty else change.manifest
+                change.update(alignment=earlier.alignment or plan.alignment, attrs=plan.attrs | dict(earlier.attrs))
             with Staging(self._root) as staging:
                 tasks = [(source, journal.contract, pieces, staging.new_directory(), skip) for pieces in plan.segments]
                 try:
@@ -103,11 +108,13 @@ class Run:
                             bar.update(staged.episodes)
                 finally:
                     forget_open_unit()
-        if not journal.entries or not (self.added or any(entry.held for entry in journal.entries.values())):
+        if self._was_empty and not self.added:
             raise refusal(journal.skipped, skip)
         journal.close_queue(self.done)
         with self._commit(finished=True) as change:
-            change.attach(ATTACHMENT, journal.encode())
+            if read_attachment(self._root, change.manifest, ATTACHMENT) != journal.encode():
+                change.attach(ATTACHMENT, journal.encode())
+        collect(self._root, self._grace)
 
     def _append(self, staged: Staged) -> None:
         self.done += staged.episodes

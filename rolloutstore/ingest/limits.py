@@ -4,7 +4,6 @@ from rolloutstore.errors import SourceError
 
 MAX_DEPTH = 64
 MAX_PIXELS = 64 << 20
-MAX_ROW_BYTES = 1 << 30
 FREE_BYTES = 1 << 30  # any file may decode to this much
 LOADED_RATIO = 1_000  # past that, a file that is held in memory may grow this many times,
 STREAMED_RATIO = 10_000  # and one that is read in slices this many

@@ -14,6 +14,7 @@ from rolloutstore.ingest.report import Notes, refusal
 from rolloutstore.ingest.survey import Signature
 from rolloutstore.ingest.vote import alignment_of, settle
 from rolloutstore.store.builder import SEGMENT_BYTES
+from rolloutstore.text import counted
 
 _LEAST_SEGMENT_BYTES = 8 << 20
 _SEGMENTS_TO_SHARE = 32  # a small source is still cut this often, to keep many cores busy
@@ -63,7 +64,7 @@ def make_plan(
         short = len(found.signatures) - len(held) - len(indices)
         counts[Signature(0, (), None)] += short
     if short := counts.pop(Signature(0, (), None), 0):
-        notes.leave_out(f"{short:,} episodes: they have fewer than {options.min_length} steps (`min_length`)")
+        notes.leave_out(f"{counted(short, 'episode')}: shorter than `min_length`, which is {options.min_length}")
     is_new = not journal.contract.rules
     if counts:
         journal.contract = settle(counts, options, journal.contract, notes)
@@ -134,7 +135,7 @@ def _note_trims(signatures: dict[Signature, int], contract: Contract, notes: Not
                 is_plan = contract.is_plan(found, signature)
                 cut[found.key, "they were planned and never ran" if is_plan else "`trim` cuts them"] += count
     for (key, why), count in cut.items():
-        notes.leave_out(f"the rows of {key!r} past the last step, trimmed in {count:,} episodes: {why}")
+        notes.leave_out(f"the rows of {key!r} past the last step, trimmed in {counted(count, 'episode')}: {why}")
     for key, rule in contract.rules.items():
         if rule.final and signatures:
             notes.guess(f"{key!r} has one row more than there are steps, which is kept as its final row")

@@ -4,23 +4,21 @@ A container turns a file into a tree of dicts, lists, arrays and scalars. The la
 into units and cuts each unit's tree into episodes. The rest of `ingest` writes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
-
-import numpy as np
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.options import Options
-from rolloutstore.ingest.rows import Array, blaming, row_bytes, whole
+from rolloutstore.ingest.rows import Array, blaming
 
 __all__ = ["Container"]
 
 EXPORT_KEY = "rolloutstore"  # under which an export describes itself
-_MAX_ATTRIBUTE_BYTES = 1 << 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +114,8 @@ class Reading:
     source: Source
     guesses: dict[str, None] = field(default_factory=dict)
     left_out: dict[str, None] = field(default_factory=dict)
-    attrs: dict[str, Any] = field(default_factory=dict)
+    described: dict[str, Array] = field(default_factory=dict)  # the attributes of a whole file of episodes
+    attrs: dict[str, Any] = field(default_factory=dict)  # the same, where they are JSON already
     used: set[str] = field(default_factory=set)  # the loose frames that found rows
     pictures: bool = False  # whether `resize` or `gray` found a column
 
@@ -130,18 +129,23 @@ class Reading:
     def leave_out(self, what: str, why: str) -> None:
         self.left_out[f"{what}: {why}"] = None
 
-    def keep_attribute(self, key: str, value: Array) -> None:
-        """Keeps a value that describes a whole file of episodes for the store's `attrs`."""
-        if value.ndim and len(value) * row_bytes(value) > _MAX_ATTRIBUTE_BYTES:
-            self.leave_out(repr(key), "it is too large for an attribute of the store")
-        elif value.dtype.kind == "f" and not np.isfinite(whole(value)).all():
-            self.attrs[key] = str(whole(value).tolist())  # JSON has no NaN or infinity
-        else:
-            self.attrs[key] = whole(value).tolist()
+    @contextmanager
+    def describing(self) -> Iterator[dict[str, Array]]:
+        """Collects the attributes of one part of a file, which are not those of the whole store."""
+        outer, self.described = self.described, {}
+        try:
+            yield self.described
+        finally:
+            self.described = outer
 
-    def roles(self, keys: Any) -> dict[str, str]:
-        """The usual meaning of each key that has one and is wanted as a step column."""
-        return find_roles([key for key in keys if key not in self.options.per_episode], self.options.rename)
+    def roles(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """The usual meaning of each key that has one, among those that could be step columns."""
+        keys = [
+            key
+            for key, value in values.items()
+            if key not in self.options.per_episode and not isinstance(value, Attribute) and getattr(value, "ndim", 1)
+        ]
+        return find_roles(keys, self.options.rename)
 
 
 class Unit(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rolloutstore.errors import SourceError
-from rolloutstore.text import printable, size_text
+from rolloutstore.text import counted, printable, size_text
 
 _MOST_LINES = 200
 _EXAMPLES = 8
@@ -47,7 +47,7 @@ class Report:
     estimated_bytes: int | None = None
 
     def __str__(self) -> str:
-        lines = [f"{self.episodes:,} episodes, {self.steps:,} steps to convert"]
+        lines = [f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')} to convert"]
         width = max(map(len, [*self.columns, *self.per_episode]), default=0)
         lines += section("Columns", [f"{name:{width}}  {kind}" for name, kind in self.columns.items()])
         lines += section("Per episode", [f"{name:{width}}  {kind}" for name, kind in self.per_episode.items()])
@@ -64,13 +64,13 @@ def section(title: str, items: list[str], most: int = _MOST_LINES) -> list[str]:
 
 
 def summary(episodes: int, steps: int, added: int, source_bytes: int, store_bytes: int) -> str:
-    new = "" if added == episodes else f" ({added:,} episodes are new)"
-    text = f"{episodes:,} episodes, {steps:,} steps{new}: {size_text(source_bytes)} -> {size_text(store_bytes)}"
+    new = "" if added == episodes else f" ({counted(added, 'episode')} added)"
+    text = f"{counted(episodes, 'episode')}, {counted(steps, 'step')}{new}: "
+    text += f"{size_text(source_bytes)} -> {size_text(store_bytes)}"
     if store_bytes <= source_bytes:
         return f"{text}, {source_bytes / store_bytes:.1f} times smaller"
     return (
-        f"{text}\nThe store is larger than the source. It keeps every decoded value exactly, in a form that is "
-        "fast to read, whereas JPEG and the like are smaller and slow. `codec` zstd or `resize` makes it smaller."
+        f"{text}\nThe store is larger than the source: it keeps the decoded values exactly, in a form that reads fast."
     )
 
 

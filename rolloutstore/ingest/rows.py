@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from rolloutstore.errors import RolloutStoreError, SourceError
 
 BLOCK_BYTES = 4 << 20
+_MAX_CHUNK_BYTES = 256 << 20
 
 
 class FileError(SourceError):
@@ -119,6 +120,25 @@ def mapped(array: Array, function: Callable[[NDArray[Any]], NDArray[Any]]) -> La
         return results[0] if len(results) == 1 else np.concatenate(results)
 
     return LazyRows((len(array), *probe.shape[1:]), probe.dtype, read)
+
+
+def by_chunks(array: LazyRows, chunk_rows: int) -> LazyRows:
+    """The same rows, fetched in whole chunks of the file, so that each of those is decoded once."""
+    if chunk_rows < 2 or chunk_rows * row_bytes(array) > _MAX_CHUNK_BYTES:
+        return array
+    first, held = 0, array[0:0]
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        nonlocal first, held
+        parts = [held[start - first : stop - first]] if first <= start < first + len(held) else []
+        if (reached := start + sum(map(len, parts))) < stop:
+            first, held = reached, array[reached : stop + -stop % chunk_rows]
+            parts.append(held[: stop - first])
+        if stop == len(array):
+            held = array[0:0]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return LazyRows(array.shape, array.dtype, read)
 
 
 def read_ahead(array: Array) -> Array:

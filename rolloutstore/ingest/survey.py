@@ -1,9 +1,13 @@
 """The first pass: learns the shape of every episode, mostly from headers, before anything is written."""
 
 import hashlib
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.schema import MAX_AXES, MAX_ROW_BYTES
@@ -17,9 +21,10 @@ from rolloutstore.ingest.protocol import (
     Unit,
     Unstorable,
 )
-from rolloutstore.ingest.rows import blaming, row_bytes
+from rolloutstore.ingest.rows import blaming, row_bytes, whole
 
 TEXT = "text"
+_MAX_ATTRIBUTE_ITEMS = 1024
 
 
 class Field(NamedTuple):
@@ -41,12 +46,22 @@ class Signature(NamedTuple):
     alignment: str | None
 
 
+class Remarks(NamedTuple):
+    """What the report should say of a unit. Most units share theirs with others."""
+
+    guesses: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    attrs: str = "{}"  # as JSON
+    pictures: bool = False
+
+
 @dataclass(slots=True)
 class Surveyed:
-    stamp: str
-    signatures: list[Signature]
-    labels: list[str]
-    reading: Reading | None
+    stamp: str = ""
+    signatures: Sequence[Signature] = ()
+    labels: Sequence[str] = ()
+    remarks: Remarks = field(default_factory=Remarks)
+    used: Sequence[str] = ()
     problem: str = ""
     is_foreign: bool = False  # the problem is only that it holds something else
 
@@ -55,7 +70,7 @@ def read_unit(unit: Unit, reading: Reading) -> list[SourceEpisode]:
     episodes = unit.episodes(reading)
     with blaming(reading.source.root / unit.name):
         if not any(episode.length for episode in episodes):
-            raise NotRolloutsError("it is empty: it holds no steps.")
+            raise SourceError("it is empty: it holds no steps.")
         return [with_pictures_changed(episode, reading) for episode in episodes]
 
 
@@ -96,8 +111,22 @@ def _survey(source: Source, unit: Unit) -> Surveyed:
     try:
         stamp = stamp_of(unit, source)
         episodes = read_unit(unit, reading)
+        attrs = json.dumps(_attrs(reading))
     except SourceError as error:
-        return Surveyed("", [], [], None, str(error), isinstance(error.__cause__, NotRolloutsError))
+        return Surveyed(problem=str(error), is_foreign=isinstance(error.__cause__, NotRolloutsError))
     shared: dict[Signature, Signature] = {}
-    signatures = [shared.setdefault(found, found) for found in map(signature_of, episodes)]
-    return Surveyed(stamp, signatures, [episode.label for episode in episodes], reading)
+    signatures = tuple(shared.setdefault(found, found) for found in map(signature_of, episodes))
+    remarks = Remarks(tuple(reading.guesses), tuple(reading.left_out), attrs, reading.pictures)
+    return Surveyed(stamp, signatures, tuple(episode.label for episode in episodes), remarks, tuple(reading.used))
+
+
+def _attrs(reading: Reading) -> dict[str, Any]:
+    attrs = dict(reading.attrs)
+    for key, value in reading.described.items():
+        if math.prod(value.shape) > _MAX_ATTRIBUTE_ITEMS:
+            reading.leave_out(repr(key), "it is too large for an attribute of the store")
+        elif value.dtype.kind == "f" and not np.isfinite(whole(value)).all():
+            attrs[key] = str(whole(value).tolist())  # JSON has no NaN or infinity
+        else:
+            attrs[key] = whole(value).tolist()
+    return attrs

@@ -157,7 +157,7 @@ def _named(rules: dict[str, Rule], settled: set[str], options: Options, notes: N
         if name != key and not chosen:
             notes.guess(f"{key.partition('/')[0]!r} is stored as {name.partition('/')[0]!r}")
         asked = [old for old in options.dtypes if any(under(spelling, old) for spelling in (key, usual, name))]
-        if asked and rule.dtype == TEXT and key in asked + [name] * (name in asked):
+        if rule.dtype == TEXT and {key, name} & set(asked):
             raise CastError(f"{key!r} holds text, so it cannot be cast to {options.dtypes[asked[0]]}.")
         if asked and rule.dtype != TEXT:
             rule = replace(rule, dtype=options.dtypes[max(asked, key=len)], cast=True)

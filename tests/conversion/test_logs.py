@@ -1,0 +1,68 @@
+"""CSV and JSON logs as people and spreadsheets save them."""
+
+import numpy as np
+import pytest
+from conversion.sources import assert_holds, convert, refusal
+
+TRUTH = {"action": np.array([1, 0, 2]), "reward": np.array([0, -0.5, 1250.25]), "done": np.array([0, 0, 1], bool)}
+PLAIN = "action,reward,done\n1,0,False\n0,-0.5,False\n2,1250.25,True\n"
+LINES = (
+    '{"action": 1, "reward": 0, "done": false}\n'
+    '{"action": 0, "reward": -0.5, "done": false}\n'
+    '{"done": true, "action": 2, "reward": 1250.25}\n'
+)
+SPELLINGS = {
+    "plain.csv": PLAIN,
+    "windows.csv": "\ufeff" + PLAIN.replace("\n", "\r\n"),
+    "unicode.tsv": PLAIN.replace(",", "\t").encode("utf-16"),
+    "german.csv": PLAIN.replace(",", ";").replace(".", ",").replace("1250", "1.250").replace("False", "FALSCH"),
+    "hint.csv": "sep=|\n" + PLAIN.replace(",", "|"),
+    "titled.csv": "Run 3,,\n,,\n" + PLAIN.replace("\n2", "\n\n,,\n2") + "\n\n",
+    "spaced.csv": PLAIN.replace(",", " , ").replace("action", "Action"),
+    "quoted.csv": '"action","reward","done",\n"1","0","FALSE",\n"0","\u22120.5","FALSE",\n"2","1,250.25","TRUE",',
+    "commented.csv": "# seed 3\n# " + PLAIN.replace("\n0", "\n# paused\n0"),
+    "appended.csv": PLAIN.replace("\n2", "\naction,reward,done\n2"),
+    "lines.jsonl": LINES,
+    "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "array.json": "[" + LINES.replace("\n", ", // a step\n") + "]",
+    "wrapped.json": '{"env": "x", "steps": [' + LINES.strip().replace("\n", ",") + "]}",
+    "columns.json": '{"action": [1, 0, 2], "reward": [0, -0.5, 1250.25], "done": [false, false, true]}',
+}
+
+
+def write(path, text):
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_gives_the_same_episode(src, name):
+    assert_holds(convert(write(src / name, SPELLINGS[name])), [TRUTH])
+
+
+def test_vectors_text_and_gaps(src):
+    text = 'obs,say,reward\n"[1, 2.5]",café,\n[3.  4.],"a, b",2\n'
+    truth = {"obs": np.array([[1, 2.5], [3, 4]]), "say": np.array(["café", "a, b"], object)}
+    assert_holds(convert(write(src / "a.csv", text.encode("cp1252"))), [truth | {"reward": np.array([np.nan, 2])}])
+
+
+def test_a_table_without_a_header_keeps_its_first_row(src):
+    store = convert(write(src / "a.csv", "left,0.5\nright,1\n"))
+    assert_holds(store, [{"column_0": np.array(["left", "right"], object), "column_1": np.array([0.5, 1])}])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.csv", PLAIN + "1,0.", ["line 5", "cut off"]),
+        ("a.csv", PLAIN + "1,0,5,True\n", ["line 5", "4 cells"]),
+        ("a.csv", PLAIN + "Total,1249.75,\n", ["line 5", "'Total'"]),
+        ("a.csv", 'action,reward\n1,"1,250"\n2,3\n', ["'1,250'", "1250 or 1.25"]),
+        ("a.csv", "action,reward\n", ["no rows"]),
+        ("a.csv", "reward,reward\n1,2\n", ["twice"]),
+        ("a.jsonl", LINES[:-9], ["line 3", "cut off"]),
+        ("a.json", "[]", ["empty"]),
+    ],
+)
+def test_bad_logs_name_the_line(src, name, text, words):
+    refusal(write(src / name, text), name, *words)

@@ -1,0 +1,215 @@
+"""Workers, resuming, appending, skipping, and comparing a store with its source."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+from conversion.sources import (
+    assert_holds,
+    content,
+    convert,
+    joined,
+    make_episodes,
+    refusal,
+    save_npzs,
+    segment_bytes,
+    with_flag,
+)
+
+import rolloutstore as rs
+from rolloutstore.ingest.compare import compare_with_source
+from rolloutstore.store.builder import SegmentBuilder
+
+EPISODES = with_flag(make_episodes((9, 14, 11, 5, 20, 8, 12, 7, 10)))
+pytestmark = pytest.mark.usefixtures("small_segments")
+
+
+@pytest.fixture
+def mixed(src):
+    """Three files of one episode, and one of six that spans several segments."""
+    save_npzs(src, EPISODES[:3])
+    np.savez_compressed(src / "episode_10.npz", **joined(EPISODES[3:]))
+    return src
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_the_store_is_the_same_for_any_workers_and_the_source_is_untouched(mixed):
+    before = content(mixed)
+    alone = convert(mixed)
+    assert_holds(alone, EPISODES)
+    assert len(list((alone.path / "segments").iterdir())) > 4
+    with ThreadPoolExecutor(3) as threads:
+        assert segment_bytes(convert(mixed, executor=threads)) == segment_bytes(alone)
+    assert segment_bytes(convert(mixed, workers=3)) == segment_bytes(alone)
+    assert content(mixed) == before
+
+
+@pytest.mark.parametrize("segments", [1, 4])
+def test_a_full_disk_resumes_to_the_same_store(mixed, out, monkeypatch, segments):
+    finish, calls = SegmentBuilder.finish, iter(range(99))
+
+    def fill_up(builder):
+        with builder._writing():
+            if next(calls) == segments:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        return finish(builder)
+
+    monkeypatch.setattr(SegmentBuilder, "finish", fill_up)
+    refusal(mixed, "No space left", error=rs.StorageError, dst=out)
+    with pytest.warns(rs.RolloutStoreWarning, match="unfinished"):
+        part = rs.open(out)
+    assert 0 < len(part) < len(EPISODES)
+    assert_holds(part, EPISODES[: len(part)])
+    assert segment_bytes(convert(mixed, out)) == segment_bytes(convert(mixed))
+
+
+KILLED_AT_A_COMMIT = """
+import itertools, os, signal, sys
+import rolloutstore as rs, rolloutstore.ingest.plan as plan
+plan.SEGMENT_BYTES, commits, replace = 700, itertools.count(), os.replace
+def dying(old, new):
+    if str(new).endswith("manifest.json") and next(commits) == 6:
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(old, new)
+os.replace = dying
+rs.convert(*sys.argv[1:], workers=2)
+"""
+
+
+def test_a_killed_run_leaves_no_worker_and_resumes(mixed, out):
+    # The pipe closes only when every worker has gone too.
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_A_COMMIT, mixed, out], capture_output=True, timeout=120)
+    assert killed.returncode == -signal.SIGKILL
+    store = convert(mixed, out)
+    store.verify()
+    assert segment_bytes(store) == segment_bytes(convert(mixed))
+
+
+def test_a_grown_source_appends_only_what_is_new(src, out):
+    first = convert(save_npzs(src, EPISODES[:3], first=5), out)
+    before = segment_bytes(first)
+    manifest = (out / "manifest.json").read_bytes()
+    assert len(convert(src, out)) == 3 and (out / "manifest.json").read_bytes() == manifest
+    store = convert(save_npzs(src, EPISODES[3:5]), out)
+    assert_holds(store, EPISODES[:5])
+    assert segment_bytes(store)[: len(before)] == before
+    assert "5 episodes" in compare_with_source(out, src)
+
+
+def test_a_copied_source_and_deleted_originals_still_append(src, tmp_path, out):
+    convert(save_npzs(src, EPISODES[:2]), out)
+    copy = shutil.copytree(src, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert_holds(convert(save_npzs(copy, EPISODES[2:3], first=2), out), EPISODES[:3])
+    shutil.rmtree(copy)
+    assert_holds(convert(save_npzs(copy, EPISODES[3:4], first=3), out), EPISODES[:4])
+
+
+def test_a_file_that_gained_episodes_appends_them(src, out):
+    for first, stop in ((0, 2), (2, 4)):
+        with h5py.File(src / "a.h5", "a") as file:
+            for number in range(first, stop):
+                file.create_group(f"episode_{number}").update(EPISODES[number])
+        assert_holds(convert(src, out), EPISODES[:stop])
+
+
+def test_a_store_is_never_mixed_with_something_else(src, tmp_path, out):
+    convert(save_npzs(src, EPISODES[:2]), out)
+    before = content(out)
+    refusal(src, "other options", "min_length", error=rs.PathExistsError, dst=out, min_length=2)
+    for first in (0, 7):
+        other = save_npzs(tmp_path / f"other{first}", EPISODES[2:4], first)
+        refusal(other, "new destination", error=rs.PathExistsError, dst=out)
+    refusal(save_npzs(src, [{**EPISODES[2], "obs": np.ones((11, 5))}], 2), "episode_2.npz", "shape", dst=out)
+    refusal(save_npzs(src, EPISODES[3:4]), "episode_0.npz", "changed", dst=out)
+    assert content(out) == before
+
+
+def test_bad_paths(src, tmp_path, out):
+    refusal(src / "nowhere", "nowhere", error=rs.PathNotFoundError)
+    (src / "notes.txt").write_text("hello")
+    refusal(src, "nothing to convert", "notes.txt")
+    refusal(src / "notes.txt", "no converter")
+    refusal(save_npzs(src, EPISODES), "not a store", error=rs.PathExistsError, dst=src)
+    with rs.Writer(out) as writer:
+        writer.add(EPISODES[0])
+    refusal(src, "no conversion made", error=rs.PathExistsError, dst=out)
+    refusal(out, "store already")
+
+
+def test_stores_links_and_bystanders_in_the_source_add_no_episodes(src):
+    save_npzs(src / "run_1", EPISODES[:2])
+    (src / "latest").symlink_to(src / "run_1")
+    (src / "run_1/up").symlink_to(src)
+    (src / "metrics.jsonl").write_text('{"step": 1, "reward": 3}\n{"step": 2, "reward": 4}\n')
+    (src / "config.json").write_text("{broken")
+    np.savez(src / "weights.npz", layer=np.ones((4, 4)))
+    for name in ("first", "second", "first"):
+        assert_holds(convert(src, src / name), EPISODES[:2])
+    listed = " ".join(convert(src, dry_run=True).left_out)
+    assert all(name in listed for name in ("latest", "metrics.jsonl", "config.json", "weights.npz", "second"))
+
+
+def test_skipped_files_are_listed_and_converted_once_repaired(src, out, capsys):
+    save_npzs(src, EPISODES[:4])
+    (src / "episode_0.npz").write_bytes(b"")
+    np.savez(src / "episode_2.npz", **{**EPISODES[2], "reward": np.full(11, 1e9)})
+    options = {"dtypes": {"reward": "float16"}, "progress": True}
+    store = convert(src, out, on_error="skip", **options)
+    assert store.episodes["source"].to_pylist() == ["episode_1.npz", "episode_3.npz"]
+    skipped = capsys.readouterr().out.rpartition("Skipped:")[2]
+    assert "episode_0.npz: the file is empty" in skipped and "episode_2.npz: 'reward' holds" in skipped
+    with pytest.raises(rs.SourceError, match=r"episode_0\.npz"):
+        compare_with_source(out, src)
+    save_npzs(src, EPISODES[:4])
+    assert_holds(convert(src, out, **options), [{"obs": EPISODES[i]["obs"]} for i in (1, 3, 0, 2)])
+    assert "cannot be undone" in compare_with_source(out, src)
+
+
+def test_skipping_everything_is_an_error(src, out):
+    (src / "a.npz").write_bytes(b"PK")
+    refusal(src, "a.npz", "nothing is left", on_error="skip", dst=out)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda e: e.update(obs=e["obs"] * np.where(np.arange(14) == 6, -1, 1).astype("f4")[:, None]), "row 6"),
+        (lambda e: e.update(zero=-e["zero"]), "'zero' differs"),
+        (lambda e: e.update(seed=2), "'seed' differs"),
+        (lambda e: e.update(extra=np.ones(14)), "'extra'"),
+        (lambda e: e.clear(), "the source does not"),
+    ],
+)
+def test_comparing_finds_any_difference(src, out, change, words):
+    episodes = [{**e, "zero": e["reward"] * 0, "seed": 1, "gap": np.float32("nan")} for e in EPISODES[:3]]
+    convert(save_npzs(src, episodes), out)
+    assert compare_with_source(out, src) == "All 3 episodes and 34 steps equal the source bit for bit."
+    status = (src / "episode_1.npz").stat()
+    change(episodes[1])
+    save_npzs(src, episodes)
+    os.utime(src / "episode_1.npz", ns=(status.st_atime_ns, status.st_mtime_ns))
+    if not episodes[1]:
+        (src / "episode_1.npz").unlink()
+    with pytest.raises(rs.SourceError, match=rf"episode_1\.npz.*{words}"):
+        compare_with_source(out, src)
+
+
+def test_comparing_tells_what_the_store_lacks(src, out):
+    convert(save_npzs(src, EPISODES[:2]), out, drop="action")
+    (src / "notes.txt").write_text("keep me")
+    line = compare_with_source(out, src)
+    assert "'action'" in line and "notes.txt" in line
+    with pytest.raises(rs.SourceError, match=r"episode_2\.npz: it is not in the store"):
+        compare_with_source(out, save_npzs(src, EPISODES[2:3], 2))
