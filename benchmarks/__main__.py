@@ -56,7 +56,7 @@ def main() -> None:
     failed = []
     for name, entries in chosen.items():
         began = time.monotonic()
-        lines = bench.run(ROWS[name], entries, arguments.rounds or scale.rounds)
+        lines = bench.run(ROWS[name], entries, arguments.rounds or ROWS[name].rounds or scale.rounds)
         results.merge(measured, file, name, lines)
         failed += [f"{name}: {entry}" for entry, result in lines.items() if "error" in result]
         print(f"{tables.row_table(measured, name)}\n\n({time.monotonic() - began:.0f} s)\n", flush=True)

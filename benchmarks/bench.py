@@ -57,13 +57,13 @@ class Bench:
         data, contender = self._sets.get(entry.data), CONTENDERS[entry.contender]
         facts = {"raw_bytes": data.raw_bytes, "episodes": data.count, "steps": data.steps}
         if row.work is None:
-            return _Ready(facts, lambda _: _convert(contender.module, data, contender.layouts[0]))
+            return _Ready(facts, lambda number: _convert(contender.module, data, contender.layouts[0], number == 0))
         owner = contender.files_of or entry.contender
         owner = "np.take" if owner == "npz" and not data.has_frames else owner
         job = Job(data, row.work, data.folder / owner, seed=0)
         built = self._built(owner, row, job)
         tuning_row = row if contender.cold_modes else replace(row, cold=False)
-        modes = contender.cold_modes if tuning_row.cold else contender.modes
+        modes = contender.cold_modes if tuning_row.cold else entry.modes or contender.modes
         key = repr([entry.contender, row.work, tuning_row.cold, modes])
         if key not in built["modes"]:
             built["modes"][key] = _fastest(modes, partial(self._try, entry.contender, tuning_row, job))
@@ -79,7 +79,7 @@ class Bench:
             counted = trial.run(trial.call, contender.module, "decodes_per_frame", job)
             facts["decodes_per_frame"] = counted["decodes_per_frame"]
         # In a row of few contenders, each decides a target.
-        seconds = self._scale.seconds * (1 if contender.decisive or len(row.entries) < 5 else 0.4)
+        seconds = self._scale.seconds * (1 if contender.decisive or len(row.entries) < 8 else 0.4)
         return _Ready(
             facts, lambda number: _read(entry.contender, row, replace(job, seed=number), mode["best"], seconds)
         )
@@ -149,11 +149,12 @@ def _build(module: str, data: Data, folder: Path, layout: Options) -> Result:
     return trial.run(trial.build, module, data, folder, layout)
 
 
-def _convert(module: str, data: Data, layout: Options) -> Result:
+def _convert(module: str, data: Data, layout: Options, check: bool) -> Result:
     folder = data.folder / "converted"
     try:
         result = _build(module, data, folder, layout)
-        trial.run(trial.call, module, "check_conversion", data, folder)
+        if check:
+            trial.run(trial.call, module, "check_conversion", data, folder)
         return result
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -32,6 +32,7 @@ class Contender:
 
 _CHUNKS = _each("chunk_rows", 4, 12, 32)
 _SPLITS = _each("cores", "threads", "threads ahead")
+_TAKES = _each("cores", "one thread", "threads ahead")
 _MAPPED = _each("mapped", False, True)
 _SHARDED = tuple({**mode, "cache_bytes": size} for mode in _MAPPED for size in (0, 1 << 23))
 _ONE_THREAD = {"cores": "one thread"}
@@ -100,7 +101,7 @@ CONTENDERS = {
     "lance": Contender(
         "Lance",
         "lance_table",
-        "one row a frame, one `take` a batch, a batch ahead on each core",
+        "one row a frame, no dictionary (which would find the repeats), one `take` a batch, a batch ahead on each core",
         layouts=_each("compression", "none", "zstd"),
     ),
     "granular": Contender(
@@ -118,14 +119,15 @@ CONTENDERS = {
     "cpprb": Contender(
         "cpprb",
         "cpprb_buffer",
-        "in RAM, filled at each start; one thread, as it has no parallel reads",
+        "in RAM, filled at each start; with priorities, always on one thread",
+        modes=_TAKES,
         files_of="npz",
     ),
     "np.take": Contender(
         "np.take",
         "flat_arrays",
         'one flat array a column in RAM, `out=` reused buffers, `mode="clip"`',
-        modes=_each("cores", "one thread", "threads ahead"),
+        modes=_TAKES,
         decisive=True,
     ),
     "savez": Contender(
@@ -144,6 +146,7 @@ class Entry:
     contender: str
     data: str
     variant: str = ""
+    modes: tuple[Options, ...] | None = None  # in place of the contender's
 
     @property
     def name(self) -> str:
@@ -156,6 +159,7 @@ class Row:
     work: Work | None  # None times conversion
     entries: tuple[Entry, ...]
     cold: bool = False
+    rounds: int | None = None  # in place of the scale's
     fresh: bool = False  # each trial starts a new interpreter
 
 
@@ -164,20 +168,21 @@ def _on(data: str, *contenders: str) -> tuple[Entry, ...]:
 
 
 _FRAME_PEERS = [name for name in CONTENDERS if name not in (PRODUCT, "np.take", "savez")]
+_FEWER_PEERS = ["memmap", "memmap-1", "hdf5", "hdf5-blosc", "tensorstore-rs"]
 _FRAMES = {
     "carracing": Row("CarRacing 16×33", Work(16, 33), _on("carracing", *_FRAME_PEERS)),
     "atari": Row("Atari 64×120", Work(64, 120), _on("atari", *_FRAME_PEERS)),
     "dmcontrol": Row("DM Control 16×64", Work(16, 64), _on("dmcontrol", *_FRAME_PEERS)),
-    "crafter": Row("Crafter 16×64", Work(16, 64), _on("crafter", *_FRAME_PEERS)),
-    "photo": Row(
-        "Photo-like 640×480, 8×8",
-        Work(8, 8),
-        _on("photo", "memmap", "memmap-1", "tensorstore-rs", "hdf5", "hdf5-blosc"),
-    ),
+    "crafter": Row("Crafter 16×64", Work(16, 64), _on("crafter", *_FEWER_PEERS, "tensorstore")),
+    "photo": Row("Photo-like 640×480, 8×8", Work(8, 8), _on("photo", *_FEWER_PEERS)),
 }
 ROWS = {
     **_FRAMES,
-    **{f"{name}-cold": replace(row, title=f"{row.title}, cold", cold=True) for name, row in _FRAMES.items()},
+    # Only CarRacing has a target when cold, so the others get one round, which keeps the run short.
+    **{
+        f"{name}-cold": replace(row, title=f"{row.title}, cold", cold=True, rounds=None if name == "carracing" else 1)
+        for name, row in _FRAMES.items()
+    },
     "float": Row("CarRacing 16×33 as float32 CHW /255", Work(16, 33, as_float=True), _on("carracing", "ram", "memmap")),
     "r2d2": Row(
         "R2D2 64×120: 4-stacked Atari, priorities",
@@ -189,7 +194,9 @@ ROWS = {
     ),
     "transitions": Row("Transitions 256×2, 2M steps", Work(256, 2), _on("states", "np.take", "torchrl", "cpprb")),
     "priorities": Row(
-        "Draw and update 256 priorities among 2M", Work(256, 1, prioritized=True), _on("rewards", "cpprb")
+        "Draw and update 256 priorities among 2M",
+        Work(256, 1, prioritized=True),
+        (Entry(PRODUCT, "rewards"), Entry("cpprb", "rewards", modes=(_ONE_THREAD,))),
     ),
     "scale": Row(
         "256×16 from 100M steps in 100,000 episodes, against 1M",

@@ -11,12 +11,12 @@ from benchmarks.tables import label, lines_of, number
 from benchmarks.targets import RATE
 from benchmarks.trial import Result
 
-_PANELS = (("carracing", "atari"), ("dmcontrol", "crafter"), ("carracing-cold", "photo"), ("latent", "transitions"))
+_PANELS = (("carracing", "atari"), ("dmcontrol", "carracing-cold"), ("crafter", "photo"), ("latent", "transitions"))
 _OURS, _COMPRESSED, _RAW = "#d9480f", "#4c6f94", "#b9c0c8"
 
 
 def draw(results: Result, file: Path) -> None:
-    figure = Figure(figsize=(12, 12.5), layout="constrained")
+    figure = Figure(figsize=(12, 11), layout="constrained")
     heights = [2 + max(len(ROWS[name].entries) for name in pair) for pair in _PANELS]
     grid = figure.subplots(len(_PANELS), 2, height_ratios=heights)
     for pair, panels, height in zip(_PANELS, grid, heights, strict=True):
@@ -43,7 +43,7 @@ def _panel(axes: Axes, name: str, lines: dict[str, Result], slots: int) -> None:
             text = number(rate) + (f"  ({smaller:.{int(smaller < 10)}f}× smaller)" if decodes else "")
         axes.text(rate + longest / 100, place, text, va="center", fontsize=9)
     axes.set_yticks(range(len(entries)), [label(entry) for entry in entries], fontsize=9)
-    axes.set(xlim=(0, longest * 1.4), ylim=(slots - 0.4, -0.6), xticks=[])
+    axes.set(xlim=(0, longest * 1.5), ylim=(slots - 0.4, -0.6), xticks=[])
     axes.set_title(ROWS[name].title, loc="left", fontsize=11, fontweight="bold")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

@@ -36,6 +36,10 @@ class Data:
     has_frames: bool
     segments: int | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the cached arrays, which each trial would otherwise get a copy of."""
+        return Data, (self.folder, self.count, self.has_frames, self.segments)
+
     @cached_property
     def truth(self) -> Columns:
         """The distinct episodes end to end, which every batch is checked against."""

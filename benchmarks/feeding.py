@@ -138,12 +138,20 @@ def _serve(filler: _Filler, first: int, pipe: Connection) -> None:
 
 
 def _ahead(filler: _Filler, draws: Draws) -> Iterator[tuple[Columns, int]]:
+    def fill(draw: Columns, buffer: int) -> tuple[Columns, int]:
+        filler.fill(buffer, 0, draw["_row"].tolist())
+        return draw, buffer
+
+    return in_turn(fill, ((draws.next(), buffer) for buffer in itertools.cycle(range(CORES + 1))), "threads ahead")
+
+
+def in_turn(function: Callable[..., Any], arguments: Iterator[tuple[Any, ...]], cores: str) -> Iterator[Any]:
+    """The results in order. With "threads ahead", a call runs on each core while the caller holds the last result."""
+    if cores == "one thread":
+        yield from itertools.starmap(function, arguments)
     waiting = deque()
     with ThreadPoolExecutor(CORES) as pool:
-        for buffer in itertools.cycle(range(CORES + 1)):
-            draw = draws.next()
-            waiting.append((pool.submit(filler.fill, buffer, 0, draw["_row"].tolist()), draw, buffer))
+        for call in arguments:
+            waiting.append(pool.submit(function, *call))
             if len(waiting) > CORES:
-                filling, draw, filled = waiting.popleft()
-                filling.result()
-                yield draw, filled
+                yield waiting.popleft().result()

@@ -31,7 +31,11 @@ def start(file: Path, scale: str) -> Result:
 
 
 def merge(results: Result, file: Path, row: str, lines: dict[str, Result]) -> None:
-    results["rows"][row] = {**results["rows"].get(row, {}), **lines}
+    """Earlier lines of the row stay, unless they were measured on other data."""
+    sizes = {line["raw_bytes"] for line in lines.values() if "raw_bytes" in line}
+    earlier = results["rows"].get(row, {}).items()
+    kept = {name: line for name, line in earlier if not sizes or "error" in line or line["raw_bytes"] in sizes}
+    results["rows"][row] = {**kept, **lines}
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(".partial")
     partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")

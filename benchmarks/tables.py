@@ -74,7 +74,8 @@ def row_table(results: Result, name: str) -> str:
             cells = ["not run" if result is None else f"failed: {result['error'][:200]}", *[""] * (len(heads) - 1)]
         else:
             cells = _reading(result, row.cold) if row.work else _converting(result)
-        table.append([label(entry), *cells])
+        is_older = result is not None and result["run"] < max(line["run"] for line in lines.values())
+        table.append([label(entry) + " (earlier run)" * is_older, *cells])
     return f"### {row.title}\n\n" + (_table([f"`{name}`", *heads], table) if lines else "Not measured.")
 
 

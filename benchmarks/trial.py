@@ -11,11 +11,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import Data, files_under
+from benchmarks.data import CORES, Data, files_under
 from benchmarks.work import Job, check
 
 Result = dict[str, Any]
 _TIMEOUT_SECONDS = 900
+_RING = 6
 _parent: Connection
 
 
@@ -24,8 +25,12 @@ class TrialError(Exception):
 
 
 def preload(modules: list[str]) -> None:
-    """Imports once what the trials need. Any module that is missing fails later, in its own trial."""
-    multiprocessing.set_forkserver_preload([__name__, *modules])
+    """Imports once what the trials need. Any module that is missing or broken fails later, in its own trial."""
+    working = []
+    for module in modules:
+        with suppress(Exception):
+            working.append(importlib.import_module(module).__name__)
+    multiprocessing.set_forkserver_preload([__name__, *working])
 
 
 def run(function: Callable[..., Result], *arguments: Any, fresh: bool = False) -> Result:
@@ -134,10 +139,11 @@ def read_warm(module: str, job: Job, mode: dict[str, Any], warm_up: float, secon
         batches = contender.batches(job, **mode)
         next(batches)
         first = time.perf_counter() - began
-        # A contender that takes longer than the warm-up for one batch has nothing left to warm.
-        if first < warm_up or _take(batches, 1, 0)[1] < warm_up:
-            _take(batches, 1, warm_up)
-        count, elapsed = _take(batches, 2, seconds)
+        count, elapsed = _take(batches, 1, warm_up)
+        # A ring of large buffers is slow until each has been used once.
+        while count < _RING and elapsed < 3 * warm_up:
+            count, elapsed = count + 1, elapsed + _take(batches, 1, 0)[1]
+        count, elapsed = _take(batches, max(2, CORES), seconds)  # workers deliver in bursts, a batch each
     with closing(batches):
         check(job, next(batches))
     return {"batches_per_second": count / elapsed, "first_batch_seconds": first}

@@ -1,6 +1,7 @@
 """`rolloutstore bench`, and the parts of the benchmark that decide what its figures mean."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -108,6 +109,8 @@ def test_wrong_bytes_are_reported_in_place_of_a_speed(store, monkeypatch):
 @pytest.fixture
 def checkout(monkeypatch):
     """The benchmark is not part of the installed package."""
+    if sys.platform != "linux":
+        pytest.skip("the benchmark needs Linux")
     monkeypatch.syspath_prepend(Path(__file__).parent.parent)
 
 
@@ -167,6 +170,14 @@ def test_targets_say_met_missed_or_not_measured(checkout):
 def test_a_partial_run_merges_into_the_earlier_results(checkout, tmp_path):
     from benchmarks import results
 
-    file, measured = tmp_path / "results.json", {"rows": {"atari": {"a": 1, "b": 2}, "photo": {"a": 3}}}
-    results.merge(measured, file, "atari", {"b": 4})
-    assert results.load(file)["rows"] == {"atari": {"a": 1, "b": 4}, "photo": {"a": 3}}
+    def line(rate, raw_bytes=100):
+        return {"batches_per_second": rate, "raw_bytes": raw_bytes}
+
+    file, measured = (
+        tmp_path / "results.json",
+        {"rows": {"atari": {"a": line(1), "b": line(2)}, "photo": {"a": line(3)}}},
+    )
+    results.merge(measured, file, "atari", {"b": line(4)})
+    assert results.load(file)["rows"] == {"atari": {"a": line(1), "b": line(4)}, "photo": {"a": line(3)}}
+    results.merge(measured, file, "atari", {"b": line(5, raw_bytes=200)})
+    assert results.load(file)["rows"]["atari"] == {"b": line(5, raw_bytes=200)}

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import flat_arrays
-from benchmarks.data import CORES, load_npz
-from benchmarks.feeding import Draws
+from benchmarks.data import CORES, Array, Columns, load_npz
+from benchmarks.feeding import Draws, in_turn
 from benchmarks.work import ALPHA, BETA, Batch, Job
 
 
@@ -28,22 +28,26 @@ def _filled(job: Job, kind: type, **options: Any) -> Any:
     return buffer
 
 
-def batches(job: Job) -> Iterator[Batch]:
-    work = job.work
+def batches(job: Job, *, cores: str) -> Iterator[Batch]:
+    work, steps = job.work, np.arange(job.work.length)
     shapes = {name: (work.batch, work.length, *column.shape[1:]) for name, column in job.data.truth.items()}
-    if work.prioritized:
+
+    def tensors(sample: Columns, first: Array) -> Batch:
+        batch = {name: torch.from_numpy(sample[name].reshape(shape)) for name, shape in shapes.items()}
+        batch["_row"] = torch.from_numpy(first)
+        return batch
+
+    def windows(first: Array) -> Batch:
+        # It has no sampler for windows, so their rows go to the gather that its own `sample` calls.
+        return tensors(buffer._encode_sample((first[:, None] + steps).reshape(-1)), first)
+
+    if work.prioritized:  # always on one thread, as each draw depends on the last update
         buffer = _filled(job, cpprb.PrioritizedReplayBuffer, alpha=ALPHA)
         for priorities in itertools.cycle(job.new_priorities()):
             sample = buffer.sample(work.batch, BETA)
-            batch = {name: torch.from_numpy(sample[name].reshape(shape)) for name, shape in shapes.items()}
-            batch["_row"], batch["_weight"] = torch.from_numpy(sample["indexes"]), torch.from_numpy(sample["weights"])
+            batch = tensors(sample, sample["indexes"])
+            batch["_weight"] = torch.from_numpy(sample["weights"])
             yield batch
             buffer.update_priorities(sample["indexes"], priorities)
-    # It has no sampler for windows, so their rows go to the gather that its own `sample` calls.
-    buffer, draws, steps = _filled(job, cpprb.ReplayBuffer), Draws(job), np.arange(work.length)
-    while True:
-        first = draws.next()["_row"]
-        sample = buffer._encode_sample((first[:, None] + steps).reshape(-1))
-        batch = {name: torch.from_numpy(sample[name].reshape(shape)) for name, shape in shapes.items()}
-        batch["_row"] = torch.from_numpy(first)
-        yield batch
+    buffer, draws = _filled(job, cpprb.ReplayBuffer), Draws(job)
+    yield from in_turn(windows, ((draws.next()["_row"],) for _ in itertools.count()), cores)

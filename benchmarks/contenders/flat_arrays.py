@@ -1,15 +1,14 @@
 """`np.take` on one flat array a column, in RAM, into reused buffers."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from benchmarks.data import CORES, Array, Columns, Data
+from benchmarks.feeding import Draws, in_turn
 from benchmarks.work import Batch, Job
 
 
@@ -25,7 +24,7 @@ def load(folder: Path) -> Columns:
 
 def batches(job: Job, *, cores: str) -> Iterator[Batch]:
     columns, size, steps = load(job.folder), job.work.batch, np.arange(job.work.length)
-    starts, random = job.data.window_starts(job.work.length), np.random.default_rng(job.seed)
+    draws = Draws(job)
 
     def buffers() -> Columns:
         return {name: np.empty((size, len(steps), *c.shape[1:]), c.dtype) for name, c in columns.items()}
@@ -37,13 +36,5 @@ def batches(job: Job, *, cores: str) -> Iterator[Batch]:
         batch["_row"] = torch.from_numpy(first)
         return batch
 
-    if cores == "one thread":
-        out = buffers()
-        while True:
-            yield take(starts.take(random.integers(len(starts), size=size)), out)
-    waiting = deque()
-    with ThreadPoolExecutor(CORES) as pool:
-        for out in itertools.cycle([buffers() for _ in range(CORES + 1)]):
-            waiting.append(pool.submit(take, starts.take(random.integers(len(starts), size=size)), out))
-            if len(waiting) > CORES:
-                yield waiting.popleft().result()
+    ring = itertools.cycle([buffers() for _ in range(1 if cores == "one thread" else CORES + 1)])
+    return in_turn(take, ((draws.next()["_row"], out) for out in ring), cores)

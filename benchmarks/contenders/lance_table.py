@@ -16,7 +16,9 @@ def build(data: Data, folder: Path, *, compression: str) -> None:
     size = data.truth["obs"][0].nbytes
     # Lance compresses single values only in variable-width columns.
     kind = pa.binary(size) if compression == "none" else pa.binary()
-    schema = pa.schema([pa.field("obs", kind, nullable=False, metadata={"lance-encoding:compression": compression})])
+    # No dictionary: it would find the episodes that the benchmark repeats, which real data does not.
+    encoding = {"lance-encoding:compression": compression, "lance-encoding:dict-divisor": "1000000"}
+    schema = pa.schema([pa.field("obs", kind, nullable=False, metadata=encoding)])
 
     def episode(number: int) -> pa.RecordBatch:
         frames = data.episode(number)["obs"]
