@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from rolloutstore.errors import UnsupportedFormatError
 from rolloutstore.format.checksums import BLOCK_BYTES, FileEntry
-from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column, Schema, describe, dtype_name
+from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column, Schema, check_text, describe, dtype_name
 from rolloutstore.format.segment import (
     EPISODES_FILE,
     FILE_NAME,
@@ -166,7 +166,7 @@ def _segment(document: Any, schema: Schema) -> SegmentEntry:
 def _location(document: Any) -> Location:
     codec, file = _get(document, "codec", str), _get(document, "file", str)
     if codec == "arrow":
-        return ArrowLocation(file, _get(document, "field", str), _count(document, "offset"))
+        return ArrowLocation(file, check_text(_get(document, "field", str), "A field"), _count(document, "offset"))
     if codec not in STORED_CODECS:
         raise UnsupportedFormatError(f"the unknown codec {codec!r:.60}")
     return ShardLocation(file, codec, _count(document, "chunk_rows"))

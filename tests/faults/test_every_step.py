@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 import random
 import shutil
 import warnings
@@ -119,6 +120,7 @@ def test_death_and_power_loss(case, tmp_path):
     images, acknowledged = run_and_cut(case, tmp_path / "disk")
     inspector = Inspector(case, tmp_path / "image")
     states = [inspector.state_of(image) for image in images]
+    print(f"{len(images)} disk images")
     assert case.before in states and case.after in states
     assert inspector.state_of(acknowledged) == case.after
 
@@ -136,6 +138,22 @@ def test_the_power_loss_model_misses_no_fsync_of_a_commit(tmp_path):
             noticed.append(True)
     # The first is of the store's parent folder, which was durable already.
     assert noticed == [False] + [True] * 10
+
+
+def test_collection_first_makes_a_dead_writers_commit_durable(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    two_segments(path := folder / "s")
+    with closing(Platter(folder)) as platter:
+
+        def all_but_the_root(descriptor):
+            if not os.path.samestat(os.fstat(descriptor), path.stat()):
+                platter.sync(descriptor)
+
+        with intercepted(lambda kind: None, all_but_the_root):
+            write(path, [[3]], capacity=9)
+        with intercepted(lambda kind: None, platter.sync):
+            garbage.collect(path, 0)
+        assert contents(rs.open(write_tree(tmp_path / "image", platter.after_power_loss()) / "s")) == plain(2, 3)
 
 
 @pytest.mark.parametrize("fault", ["error", "full disk", "interrupt"])
@@ -170,6 +188,7 @@ def test_a_failure_at_each_step(case, fault, tmp_path):
             assert state == case.before, steps
         if len(steps) <= failing:
             break
+    print(f"{failing} steps, {fault}")
     assert failing > 6
 
 

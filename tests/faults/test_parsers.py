@@ -82,6 +82,14 @@ def test_fuzzed_manifests(path):
     assert 0.02 < np.mean(outcomes) < 0.5
 
 
+def test_a_field_name_must_be_unicode(path):
+    document = document_of(path)
+    document["segments"][0]["columns"]["note"]["field"] = "\ud800"
+    save(path, document)
+    with pytest.raises(rs.CorruptStoreError, match="Unicode"):
+        rs.open(path)
+
+
 def test_fuzzed_manifest_text(path):
     rng, original = random.Random(0), json.dumps(document_of(path)).encode()
     for _ in range(300 * SCALE):
