@@ -1,4 +1,8 @@
-"""Narrow columns and episode tables on disk: uncompressed Arrow IPC files of one record batch."""
+"""Narrow columns and episode tables on disk: uncompressed Arrow IPC files of one record batch.
+
+Arrays cross through their buffers, since pa.array and to_numpy import pandas where it is installed, which
+takes longer than opening a store.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,18 +26,41 @@ def arrow_type(column: Column) -> pa.DataType:
 
 def to_arrow(rows: NDArray[Any]) -> pa.Array:
     """One nested fixed-size list for each axis of a row."""
-    array = pa.array(rows.reshape(-1), pa.large_string() if rows.dtype.kind == "O" else None)
+    flat = np.ascontiguousarray(rows).reshape(-1)
+    if flat.dtype.hasobject:
+        texts = [text.encode() for text in flat]
+        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
+        kind, buffers = pa.large_string(), [offsets, b"".join(texts)]
+    else:
+        kind = pa.from_numpy_dtype(flat.dtype)
+        buffers = [np.packbits(flat, bitorder="little") if flat.dtype.kind == "b" else flat]
+    array = pa.Array.from_buffers(kind, len(flat), [None, *map(pa.py_buffer, buffers)])
     for size in reversed(rows.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
 
 
+def with_nulls(values: pa.Array | pa.ChunkedArray, given: NDArray[np.bool_]) -> pa.Array | pa.ChunkedArray:
+    """The values where `given` is true, in order, and null elsewhere."""
+    if given.all():
+        return values
+    buffers = np.packbits(given, bitorder="little"), np.cumsum(given, dtype=np.int64) - given
+    return values.take(pa.Array.from_buffers(pa.int64(), len(given), list(map(pa.py_buffer, buffers))))
+
+
 def to_numpy(array: pa.Array, column: Column) -> NDArray[Any]:
-    """The rows of an array without nulls."""
+    """The rows of an array without nulls. They may be read-only."""
     count = len(array)
     for _ in column.shape:
         array = array.flatten()
-    rows: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    rows: NDArray[Any]
+    if column.is_text or not count:
+        rows = np.array(array.to_pylist(), column.dtype)
+    else:
+        data = np.frombuffer(array.buffers()[1], np.uint8)
+        data = np.unpackbits(data, bitorder="little") if column.dtype.kind == "b" else data
+        size = column.dtype.itemsize
+        rows = data[array.offset * size : (array.offset + len(array)) * size].view(column.dtype)
     return rows.reshape(count, *column.shape)
 
 

@@ -39,13 +39,13 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
 
 def to_arrays(records: Sequence[Record], values: Mapping[str, Column]) -> dict[str, pa.Array]:
     arrays = {
-        "length": pa.array([record.length for record in records], pa.int64()),
-        "source": pa.array([record.source for record in records], pa.large_string()),
+        "length": arrow.to_arrow(np.array([record.length for record in records], np.int64)),
+        "source": arrow.to_arrow(np.array([record.source for record in records], TEXT)),
     }
     for name, column in values.items():
         given = np.array([name in record.values for record in records])
         rows = np.stack([record.values[name].astype(column.dtype) for record in records if name in record.values])
-        arrays[name] = arrow.to_arrow(rows).take(pa.array(np.cumsum(given) - 1, mask=~given))
+        arrays[name] = arrow.with_nulls(arrow.to_arrow(rows), given)
     return arrays
 
 
@@ -55,7 +55,7 @@ def parse(data: bytes, segment: SegmentEntry) -> tuple[pa.Table, NDArray[np.int6
     head = [(field.name, field.type) for field in table.schema][:2]
     if head != [("length", pa.int64()), ("source", pa.large_string())] or table["length"].null_count:
         raise DamagedFileError("it lacks the episodes' lengths or sources")
-    lengths = table["length"].to_numpy()
+    lengths = arrow.to_numpy(table["length"].combine_chunks(), Column(np.dtype(np.int64), ()))
     bounds = np.concatenate([[0], np.cumsum(lengths)])
     if (
         len(lengths) != segment.episodes
@@ -69,7 +69,7 @@ def parse(data: bytes, segment: SegmentEntry) -> tuple[pa.Table, NDArray[np.int6
 def conform(table: pa.Table, first_id: int, values: Mapping[str, Column]) -> pa.Table:
     """A segment's table with ids and every value of the store, null where the segment lacks one."""
     arrays = {
-        "id": np.arange(first_id, first_id + len(table)),
+        "id": arrow.to_arrow(np.arange(first_id, first_id + len(table))),
         "length": table["length"],
         "source": table["source"],
     }

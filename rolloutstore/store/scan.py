@@ -38,8 +38,5 @@ def step_table(snapshot: Snapshot, episodes: EpisodeIndex, names: Sequence[str] 
         reader, present = snapshot.reader(name), snapshot.has_column(name, episodes)
         chunks = map(arrow.to_arrow, pieces(reader, episodes, lengths * present))
         array = pa.chunked_array(list(chunks), arrow.arrow_type(reader.column))
-        if not present.all():
-            known = np.repeat(present, lengths)
-            array = array.take(pa.array(np.cumsum(known) - 1, mask=~known))
-        arrays.append(array)
+        arrays.append(arrow.with_nulls(array, np.repeat(present, lengths)))
     return pa.table(arrays, names=["_episode", "_step", *names])

@@ -3,14 +3,16 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.kernel.source import Indices
+
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ class Chosen:
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    expression: pc.Expression
+    expression: "Expression"
 
     def positions(self, table: pa.Table) -> Indices:
         if not len(table) and table.num_columns == 3:

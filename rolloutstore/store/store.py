@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore.errors import (
@@ -38,6 +37,9 @@ from rolloutstore.store.row_function import RowFunction
 from rolloutstore.store.selection import Chosen, Filter, IdRuns, Split, Step, find_ids
 from rolloutstore.store.snapshot import EpisodeIndex, Snapshot, latest_snapshot
 from rolloutstore.store.stats import Stats, stats_of
+
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
 
 _POLL_SECONDS = 0.05
 
@@ -107,9 +109,11 @@ class Store:
             )
         return self[int(found[0])]
 
-    def filter(self, expression: pc.Expression) -> "Store":
+    def filter(self, expression: "Expression") -> "Store":
         """The episodes whose row in `episodes` matches, as in `pc.field("length") >= 300`."""
-        if not isinstance(expression, pc.Expression):
+        from pyarrow.compute import Expression  # takes longer to import than a store takes to open
+
+        if not isinstance(expression, Expression):
             raise ArgumentError(
                 f"filter takes a pyarrow expression such as pc.field('length') >= 300, not {expression!r:.80}. "
                 "For a mask, use store[mask]."

@@ -1,5 +1,7 @@
 /* Copies runs of rows out of mapped files, checking each block or chunk on its first use. */
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "kernel.h"
 
@@ -19,44 +21,74 @@ INLINE bool is_checked(const Source *source, size_t unit) {
     return __atomic_load_n(source->checked + unit, __ATOMIC_RELAXED);
 }
 
-static bool check(const Source *source, size_t unit, const uint8_t *data, size_t size, uint32_t expected) {
-    if (crc32c(data, size) != expected) return false;
+/* The bytes of the block or chunk that holds a row, or false if it has been read before. */
+static bool unread_bytes(const Source *source, size_t row, size_t *start, size_t *end) {
+    bool chunked = source->layout > BITS;
+    size_t byte = source->offset + row * source->row_bytes / (source->layout == BITS ? 8 : 1);
+    size_t unit = chunked ? row / source->unit : byte >> source->unit;
+    if (row >= source->rows || is_checked(source, unit)) return false;
+    *start = chunked ? load64(source->table + 16 * unit) : unit << source->unit;
+    *end = *start + (chunked ? load64(source->table + 16 * unit + 8) : (size_t)1 << source->unit);
+    *end = smaller(*end, source->size);
+    return *start < *end;
+}
+
+/* A first use may mean a cold cache. The disk then gets all runs at once, instead of one page fault at a time. */
+static void read_ahead(Gather *job) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), asked = 0;
+    job->reads_ahead = true;
+    for (size_t run = 0; run < job->runs; run++) {
+        if (job->rows[run] < 0) continue;
+        const Source *source = job->sources[job->slots[run]];
+        size_t row = (size_t)job->rows[run] + (size_t)source->shift, start, end, last_start, last_end;
+        if (!unread_bytes(source, row, &start, &end)) continue;
+        if (unread_bytes(source, row + job->count - 1, &last_start, &last_end) && last_end > end) end = last_end;
+        uintptr_t first = ((uintptr_t)source->data + start) & -page;
+        if (first != asked) madvise((void *)first, (uintptr_t)source->data + end - first, MADV_WILLNEED);
+        asked = first;
+    }
+}
+
+static bool check(Gather *job, const Source *source, size_t unit, const uint8_t *data, size_t size,
+                  const uint8_t *checksum) {
+    if (!job->reads_ahead) read_ahead(job);
+    if (crc32c(data, size) != load32(checksum)) return false;
     __atomic_store_n(source->checked + unit, 1, __ATOMIC_RELAXED);
     return true;
 }
 
-INLINE bool check_blocks(const Source *source, size_t first_byte, size_t last_byte) {
+INLINE bool check_blocks(Gather *job, const Source *source, size_t first_byte, size_t last_byte) {
     for (size_t block = first_byte >> source->unit; block <= last_byte >> source->unit; block++) {
         if (LIKELY(is_checked(source, block))) continue;
         size_t start = block << source->unit, size = smaller((size_t)1 << source->unit, source->size - start);
-        if (!check(source, block, source->data + start, size, load32(source->table + 4 * block))) return false;
+        if (!check(job, source, block, source->data + start, size, source->table + 4 * block)) return false;
     }
     return true;
 }
 
-INLINE Status read_flat(const Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
+INLINE Status read_flat(Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
     size_t start = source->offset + row * job->row_bytes, size = count * job->row_bytes;
-    if (!check_blocks(source, start, start + size - 1)) return BAD_CHECKSUM;
+    if (!check_blocks(job, source, start, start + size - 1)) return BAD_CHECKSUM;
     if (job->conversion.operation == COPY && !job->conversion.streams) memcpy(out, source->data + start, size);
     else convert_rows(&job->conversion, source->data + start, count, job->row_bytes, out);
     return OK;
 }
 
-INLINE Status read_bits(const Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
+INLINE Status read_bits(Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
     size_t first = 8 * source->offset + row * job->row_bytes, size = count * job->row_bytes;
-    if (!check_blocks(source, first / 8, (first + size - 1) / 8)) return BAD_CHECKSUM;
+    if (!check_blocks(job, source, first / 8, (first + size - 1) / 8)) return BAD_CHECKSUM;
     const uint8_t *data = source->data;
     for (size_t bit = first; bit < first + size; bit++) *out++ = data[bit / 8] >> bit % 8 & 1;
     return OK;
 }
 
 /* A chunk's bytes, less the checksum that follows them. */
-static Status find_chunk(const Source *source, size_t chunk, const uint8_t **data, size_t *size) {
+static Status find_chunk(Gather *job, const Source *source, size_t chunk, const uint8_t **data, size_t *size) {
     uint64_t offset = load64(source->table + 16 * chunk), stored = load64(source->table + 16 * chunk + 8);
     if (offset > source->size || stored > source->size - offset || stored < 4) return BAD_ENCODING;
     *data = source->data + offset;
     *size = stored - 4;
-    return is_checked(source, chunk) || check(source, chunk, *data, *size, load32(*data + *size)) ? OK : BAD_CHECKSUM;
+    return is_checked(source, chunk) || check(job, source, chunk, *data, *size, *data + *size) ? OK : BAD_CHECKSUM;
 }
 
 static Status decode(Gather *job, Frame *frame, size_t wanted) {
@@ -71,7 +103,7 @@ static Status read_chunk(Gather *job, Cached *cache, const Source *source, size_
                          size_t count, uint8_t *out) {
     const uint8_t *data;
     size_t size, row_bytes = job->row_bytes, chunk_bytes = source->unit * row_bytes;
-    Status status = find_chunk(source, chunk, &data, &size);
+    Status status = find_chunk(job, source, chunk, &data, &size);
     if (status) return status;
     if (source->layout == RAW_CHUNKS) {
         if (size != chunk_bytes) return BAD_ENCODING;

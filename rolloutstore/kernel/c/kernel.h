@@ -94,6 +94,7 @@ typedef struct {
     size_t revisit; /* how many rows back a later run may start */
     Conversion conversion;
     uint8_t *out;
+    bool reads_ahead;
     size_t decoded_bytes, failed_run; /* results */
 } Gather;
 
