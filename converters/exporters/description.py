@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 from rolloutstore.converters.layouts.exported import VERSION, Placed
-
 from rolloutstore.format.schema import Column, dtype_name
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.protocol import EXPORT_KEY

@@ -8,9 +8,9 @@ import numpy as np
 import zarr
 from numcodecs import Blosc
 from numpy.typing import NDArray
+
 from rolloutstore.converters.exporters.description import Description
 from rolloutstore.converters.layouts.exported import ENDS, STEPS_GROUP
-
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.store.exporting import Export
 

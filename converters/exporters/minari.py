@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from rolloutstore.converters.exporters.description import Description
 from rolloutstore.converters.exporters.minari_spaces import space
-
 from rolloutstore.errors import SchemaError, missing_extra
 from rolloutstore.ingest.names import find_roles, with_head
 from rolloutstore.ingest.protocol import EXPORT_KEY
@@ -114,8 +114,12 @@ def _cuts(description: Description, roles: dict[str, str]) -> dict[str, _Cut]:
         export.warn("The store's alignment is unknown. Minari will take each action to follow its row's observation.")
     for name in sorted(export.columns, key=lambda name: name not in roles):
         role, column = roles.get(name), export.columns[name]
-        head, _, tail = (with_head(name, _KEYS[role]) if role else f"infos/{name}").partition("/")
-        key = description.key(tail, head) if "/" in name or not role else description.key(head)
+        if role is None:
+            key = description.key(name.removeprefix("infos/"), "infos")
+        elif "/" in name:
+            key = description.key(name.partition("/")[2], _KEYS[role])
+        else:
+            key = description.key(_KEYS[role])
         first = description.key(f"first_{name}") if shift and role not in (None, "obs") else None
         no_place = column.final and role is not None and (shift or role != "obs")
         final = description.key(f"final_{name}") if no_place else None

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rolloutstore.converters.exporters.description import Description
 
+from rolloutstore.converters.exporters.description import Description
 from rolloutstore.errors import ArgumentError
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.store.episode import LazyRows

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+
 from rolloutstore.converters.exporters.description import Description
 from rolloutstore.converters.layouts.exported import STEP
-
 from rolloutstore.format.arrow import to_arrow
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.kernel.source import Indices

@@ -15,6 +15,7 @@ from rolloutstore.view.traces import plotted_columns, trace
 from rolloutstore.view.wording import brief, counted
 
 _EPISODES, _FRAMES, _MAX_ROWS, _MAX_PLOTS = 5, 8, 40, 6
+_CELL = 'style="text-align:left;padding:2px 8px"'
 _WIDTH, _HEIGHT = 320, 36
 _COLOURS = ("#3b82f6", "#f59e0b", "#10b981", "#ec4899", "#8b5cf6", "#06b6d4", "#ef4444", "#84cc16")
 
@@ -69,15 +70,15 @@ def _sparkline(episode: Episode, name: str) -> str:
         path = "".join(f"{'M' if gap else 'L'}{x:.1f} {y:.1f}" for x, y, gap in points if not np.isnan(y))
         paths += f'<path d="{path}" fill="none" stroke="{colour}"/>'
     picture = f'<svg width="{_WIDTH}" height="{_HEIGHT}" style="vertical-align:middle">{paths}</svg>'
-    return f"{picture} {' to '.join(map(brief, extent))}"
+    return picture if episode[name].dtype == bool else f"{picture} {' to '.join(map(brief, extent))}"
 
 
 def _table(heads: Iterable[str], rows: Sequence[Sequence[str]], total: int = 0) -> str:
     """`rows` are HTML already."""
     if not rows:
         return ""
-    lines = ["".join(f'<th style="text-align:left">{escape(head)}</th>' for head in heads)]
-    lines += ["".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows[:_MAX_ROWS]]
+    lines = ["".join(f"<th {_CELL}>{escape(head)}</th>" for head in heads)]
+    lines += ["".join(f"<td {_CELL}>{cell}</td>" for cell in row) for row in rows[:_MAX_ROWS]]
     if more := max(total, len(rows)) - len(rows[:_MAX_ROWS]):
-        lines.append(f'<td colspan="{len(rows[0])}" style="text-align:left">and {more:,} more</td>')
+        lines.append(f'<td colspan="{len(rows[0])}" {_CELL}>and {more:,} more</td>')
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
