@@ -18,13 +18,17 @@ _GROUPED = {
 _SPELLING = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " "})
 
 
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING
+
+
 def is_number(cell: str) -> bool:
     return _number(cell, ".") is not None or _number(cell, ",") is not None
 
 
 def parse_column(name: str, cells: list[str], lines: list[int], delimiter: str) -> list[Any]:
     """Booleans, numbers, lists of numbers or text. A missing value is None."""
-    present = {cell for cell in cells if cell.casefold() not in _MISSING}
+    present = {cell for cell in cells if not is_missing(cell)}
     if not present:
         return [None] * len(cells)
     for words in (_TRUTH, _YES_NO):

@@ -33,7 +33,16 @@ def read(path: Path) -> Any:
     except RecursionError as error:
         raise SourceError(f"it is nested more than {MAX_DEPTH} levels deep, which is the limit.") from error
     is_log = any(suffix in _LINES for suffix in path.suffixes) and all(isinstance(v, dict) for v in values)
-    return values[0] if len(values) == 1 and not is_log else values
+    return _as_columns(values[0]) if len(values) == 1 and not is_log else values
+
+
+def _as_columns(value: Any) -> Any:
+    """pandas writes each column as an object keyed by row number."""
+    columns = list(value.values()) if isinstance(value, dict) and not any(map(str.isdigit, value)) else []
+    if len(columns) < 2 or not all(isinstance(column, dict) and list(column) == list(columns[0]) for column in columns):
+        return value
+    is_numbered = list(columns[0]) == [str(row) for row in range(len(columns[0]))]
+    return {name: list(column.values()) for name, column in value.items()} if is_numbered else value
 
 
 def _values(text: str) -> list[Any]:

@@ -19,7 +19,7 @@ def read_parquet(path: Path) -> dict[str, Any]:
 
     file = pq.ParquetFile(path, page_checksum_verification=True)  # closed when the last of its arrays goes
     rows, stored_bytes = file.metadata.num_rows, path.stat().st_size
-    tree = {}
+    tree: dict[str, Any] = {}
     for field in file.schema_arrow:
         empty = _fixed(pa.nulls(0, field.type)) if _has_fixed_rows(field.type) else None
         if empty is not None and empty.ndim > 1:

@@ -9,7 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rolloutstore.converters.containers.cells import is_number, parse_column
+import numpy as np
+
+from rolloutstore.converters.containers.cells import is_missing, is_number, parse_column
 from rolloutstore.converters.containers.streams import also_compressed
 from rolloutstore.converters.containers.text import read_text
 from rolloutstore.errors import SourceError
@@ -45,8 +47,10 @@ def read(path: Path) -> Any:
         if name or any(cells):
             name = name or f"column_{index}"
             columns[name] = parse_column(name, cells, lines, delimiter)
+    if not header and not titles and all(type(cell) in (int, float) for cells in columns.values() for cell in cells):
+        return np.array(list(columns.values())).T if len(columns) > 1 else columns.popitem()[1]  # from np.savetxt
     if titles:
-        columns["lines around the table"] = Unstorable("they are titles or comments")
+        columns["lines around the table"] = Unstorable("they are titles, units or comments")
     return columns
 
 
@@ -107,6 +111,8 @@ def _split(rows: list[_Row]) -> tuple[int, list[str], list[_Row]]:
     header = [] if at is None else rows[at][1]
     start = next(i for i, (_, cells) in enumerate(rows) if not _is_comment(cells)) if at is None else at + 1
     body = [(line, cells) for line, cells in rows[start:] if cells != header and not _is_comment(cells)]
+    if header and len(body) > 1 and _could_be_header(body[0][1]) and sum(map(is_number, body[1][1])) * 2 > len(header):
+        body = body[1:] if _are_units(body[0][1], body[1][1]) else body
     if not body:
         raise SourceError("it has a header and no rows.")
     if header:
@@ -116,6 +122,13 @@ def _split(rows: list[_Row]) -> tuple[int, list[str], list[_Row]]:
 
 def _could_be_header(cells: list[str]) -> bool:
     return not any(map(is_number, cells))
+
+
+def _are_units(cells: list[str], below: list[str]) -> bool:
+    """A first step may lack its numbers, but it has nothing such as `m/s` above them."""
+    pairs = list(zip(cells, below, strict=False))
+    has_words = any(is_number(number) and not is_missing(cell) for cell, number in pairs)
+    return has_words or all(is_missing(cell) for cell in cells)
 
 
 def _is_numbered_header(rows: list[_Row], index: int) -> bool:

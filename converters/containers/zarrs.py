@@ -41,7 +41,7 @@ def read(path: Path) -> Any:
         check_depth(depth)
         if isinstance(node, zarr.Array):
             return array(node)
-        children = {}
+        children: dict[str, Any] = {}
         for name in _members(path, node):
             try:
                 child = node[name]

@@ -70,7 +70,8 @@ def _split(path: str) -> tuple[_Tokens, str] | None:
     tokens = words.tokens(words.stem(path))
     for size in range(min(len(tokens), 3), 0, -1):
         for column, group in ((tokens[-size:], tokens[:-size]), (tokens[:size], tokens[size:])):
-            if usual_role("_".join(column)) and (len(column[0]) > 1 or (not group and path.endswith(".npy"))):
+            is_usual = usual_role("_".join(column)) and not column[-1].isdigit()  # obs_2 is not obs2
+            if is_usual and (len(column[0]) > 1 or (not group and path.endswith(".npy"))):
                 return group, "_".join(column)
     folder = path.split("/")[-2:-1]
     return (tokens, folder[0]) if folder and len(folder[0]) > 2 and usual_role(folder[0]) else None

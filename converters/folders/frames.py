@@ -13,7 +13,7 @@ from rolloutstore.converters.layouts.flat import split_rows
 from rolloutstore.converters.layouts.tree import ARRAYS, unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import folded
-from rolloutstore.ingest.protocol import Reading, SourceEpisode
+from rolloutstore.ingest.protocol import Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import Array, blaming, whole
 
 _COUNTERS = ("fr", "frame", "frameid", "frameidx", "frameindex", "framenumber", "framenum", "frameno")
@@ -62,6 +62,11 @@ def attach(episodes: list[SourceEpisode], shot: Shot, reading: Reading) -> None:
     """One shot shows all of `episodes`, end to end."""
     names = frame_names(episodes[0], [clip.camera for clip in shot.clips], reading)
     for name, clip in zip(names, shot.clips, strict=True):
+        if reading.options.drops(name):
+            reading.used.add(clip.place)
+            for episode in episodes:
+                episode.values[name] = Unstorable("`drop` names it")
+            continue
         if _attach_by_number(episodes, name, clip, reading):
             continue
         bounds = [0, *accumulate(episode.length for episode in episodes)]
@@ -71,7 +76,7 @@ def attach(episodes: list[SourceEpisode], shot: Shot, reading: Reading) -> None:
         elif len(rows) not in (bounds[-1], bounds[-1] + len(episodes)) and not reading.options.trim:
             raise SourceError(
                 f"the counts differ: {clip.place} has {len(rows):,} frames for {bounds[-1]:,} rows of data. "
-                "Use `trim` to cut both to the shorter, if they start together."
+                f"Use `trim` to cut both to the shorter if they start together, or `drop` to leave out {name!r}."
             )
         pieces = [rows] if len(episodes) == 1 else split_rows(name, rows, bounds, reading)
         for episode, piece in zip(episodes, pieces, strict=True):

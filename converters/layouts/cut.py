@@ -13,7 +13,7 @@ from rolloutstore.converters.layouts.tuples import name_fields
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.names import name_pattern, natural_key
-from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode
+from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import whole
 
 _EPISODE_NAME = re.compile(r"(ep|traj|demo|rollout|run|trial|path|seq)[a-z_\- ]*#", re.IGNORECASE)
@@ -95,6 +95,8 @@ def table_of(node: Any, reading: Reading, name: str = "obs") -> Table:
         return name_fields(flatten(records.as_fields([list(f) for f in zip(*node, strict=True)]), reading), reading)
     table = flatten(node, reading)
     if "" in table and not isinstance(node, dict):
+        if isinstance(table[""], Unstorable):
+            raise NotRolloutsError(f"it cannot be read as episodes: {table[''].reason}.")
         if name == "obs":
             reading.guess("an array without a name is taken as 'obs'")
         return {name: table[""]}

@@ -9,12 +9,17 @@ from rolloutstore.converters.layouts.boundaries import find_boundaries
 from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
 from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table
 from rolloutstore.errors import SourceError
-from rolloutstore.ingest.names import FLAGS
+from rolloutstore.ingest.names import FLAGS, find_roles
 from rolloutstore.ingest.protocol import Attribute, Reading, SourceEpisode
 from rolloutstore.ingest.rows import Array, blocks, is_near, item, read_ahead, span
 
 
 def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
+    if reading.options.boundaries is None and _is_one_step(table, reading):
+        raise SourceError(
+            "it seems to hold one step, and files of one step each are not read. Gather each episode's steps "
+            "in one file, or set `boundaries` to 'file' if this is a whole episode."
+        )
     table = _without_unused_rows(table, reading)
     steps = step_count(table, reading)
     found = find_boundaries(table, steps, reading)
@@ -44,6 +49,22 @@ def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
     ]
     share(episodes, rest, reading)
     return episodes
+
+
+def _is_one_step(table: Table, reading: Reading) -> bool:
+    """Read as an episode, a step would pass with the parts of its action or observation for rows."""
+    arrays = {key: value for key, value in table.items() if isinstance(value, ARRAYS) and value.dtype.kind != "O"}
+    roles = find_roles(arrays, reading.options.rename)
+    depth = {role: max(arrays[key].ndim for key in roles if roles[key] == role) for role in roles.values()}
+    if depth.get("action", 2) > 1 or depth.get("reward", 0) > 0:
+        return False
+    deep = [array for array in arrays.values() if array.ndim > 1]
+    are_stills = all(a.ndim == 3 and a.dtype == np.uint8 and a.shape[1] > 4 >= a.shape[2] for a in deep)
+    if depth["action"] == 0:
+        return "obs" in depth and ("reward" in depth or are_stills)
+    if deep:
+        return are_stills and (depth.get("obs") != 1 or "reward" in depth)
+    return "obs" in depth and "reward" in depth
 
 
 def _single_values_described(table: Table, steps: int, reading: Reading) -> Table:

@@ -51,7 +51,9 @@ def holds_rollouts(node: Any, reading: Reading, depth: int = 0, in_list: bool = 
 
 def has_own_steps(node: dict[str, Any], reading: Reading, scalars_count: bool = False) -> bool:
     roles = reading.roles(dict.fromkeys(node))
-    return any(role in _CORE and (scalars_count or outline(node[key])) for key, role in roles.items())
+    shapes = {key: outline(node[key]) for key, role in roles.items() if role in _CORE}
+    # A group called "a" is one of a series rather than the actions.
+    return any((scalars_count or shape) and (len(key) > 1 or shape != ("dict",)) for key, shape in shapes.items())
 
 
 def are_episodes(items: list[Any], reading: Reading) -> bool:
@@ -105,7 +107,8 @@ def _have_time_axis(records: list[dict[str, Any]], reading: Reading | None) -> b
         deep = any(len(shapes[key]) > 1 for key in core)
         if rewards:
             timed = bool(rewards[0]) and rewards[0][0] > 1 and agreeing > 1
-            votes.append((timed, agreeing > 1))
+            is_return = not rewards[0] and agreeing > 1 and deep and steps >= 8
+            votes.append((timed or is_return, agreeing > 1))
         else:
             # A frame of (3, H, W) beside three actions is a step, and so are two frames alone.
             frames = steps <= 4 and any(len(shapes[key]) == 3 for key in core)

@@ -31,8 +31,11 @@ def cut_ragged(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     witnesses = [table[key] for key in roles if roles[key] == "action"]
     if not roles and len(uneven) == 1:
         witnesses = core
-    if any(isinstance(value, ARRAYS) and value.shape[:1] == (count,) for value in witnesses):
-        return None
+    lengths = {outline(part)[0] for part in uneven[0].items}
+    for value in witnesses:
+        is_stack = isinstance(value, ARRAYS) and value.ndim > 1 and lengths <= {value.shape[1], value.shape[1] + 1}
+        if isinstance(value, ARRAYS) and value.shape[:1] == (count,) and not is_stack:
+            return None
     parts: list[Table] = [{} for _ in range(count)]
     rest: Table = {}
     for key, value in table.items():
@@ -73,7 +76,11 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     count, steps = deep[lead].shape[:2]
     if told == "time_major":
         return _cut_environments(table, count, steps, reading)
-    agree = all(len(array) == count and (array.shape[1] - steps in (0, 1) or "/" in key) for key, array in deep.items())
+    # A vector inside a group of observations, such as a goal, may be per-episode.
+    agree = all(
+        len(array) == count and (array.shape[1] - steps in (0, 1) or ("/" in key and array.ndim == 2))
+        for key, array in deep.items()
+    )
     if not agree and not told:
         _refuse_uneven_stack(deep, roles, count, steps)
         return None

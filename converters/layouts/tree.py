@@ -1,5 +1,6 @@
 """Turns nested dicts and lists into a flat table of named arrays."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -122,6 +123,9 @@ def _gather(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
     if all(isinstance(item, dict) for item in present):
         keys = dict.fromkeys(key for item in present for key in item)
         return {key: [item.get(key) if item else None for item in items] for key in keys}
+    if reading.options.stands_for(name.partition("/")[0]) and (parsed := _spelled_numbers(items)):
+        reading.guess(f"{name!r} has numbers written as text, which are stored as numbers")
+        return _gather(parsed, reading, name, depth)
     if all(isinstance(item, str | bytes) for item in present):
         if len(present) < len(items):
             reading.guess(f"missing text in {name!r} is stored as ''")
@@ -135,6 +139,17 @@ def _gather(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
     elif unstorable := next((part for part in parts if isinstance(part, Unstorable)), None):
         return unstorable
     return Ragged(items, "its rows differ in kind or shape")
+
+
+def _spelled_numbers(items: list[Any]) -> list[Any] | None:
+    """Loggers often quote what JSON could not serialise, as in "0.5" or "True"."""
+    if not any(isinstance(item, str) for item in items):
+        return None
+    try:
+        parsed = [json.loads(item.lower().replace("nan", "NaN")) if isinstance(item, str) else item for item in items]
+    except ValueError:
+        return None
+    return parsed if all(item is None or isinstance(item, NUMBERS) for item in parsed) else None
 
 
 def _part(item: Any, reading: Reading, name: str, depth: int) -> Any:

@@ -82,6 +82,6 @@ def _rank(unit: Unit, found: Surveyed, source: Source) -> int:
     fields = next(signature.fields for signature in found.signatures if signature.length)
     keys = [each.key for each in fields if (each.shape or each.fault) and not each.described]
     roles = {"obs", "action"} & set(find_roles(keys, source.options.rename).values())
-    if len(roles) == 2 or (roles and not unit.incidental):
+    if len(roles) == 2 or (roles and len(keys) > 1 and not unit.incidental):
         return 3
     return 2 if roles else int(not unit.incidental)

@@ -59,7 +59,7 @@ def _gray(planes: NDArray[Any]) -> NDArray[Any]:
         red, green, blue = (planes[:, channel].astype(np.uint32) for channel in range(3))
         return ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16).astype(np.uint8)
     luma: NDArray[Any] = np.tensordot(planes[:, :3].astype(np.float64), _LUMA, (1, 0))
-    return (luma if planes.dtype.kind == "f" else np.rint(luma)).astype(planes.dtype)
+    return np.asarray(luma if planes.dtype.kind == "f" else np.rint(luma), planes.dtype)
 
 
 def _resized(plane: NDArray[Any], size: list[int]) -> NDArray[Any]:

@@ -143,7 +143,9 @@ class Reading:
         keys = [
             key
             for key, value in values.items()
-            if key not in self.options.per_episode and not isinstance(value, Attribute) and getattr(value, "ndim", 1)
+            if key not in self.options.per_episode
+            and not isinstance(value, Attribute)
+            and getattr(value, "shape", None) != ()
         ]
         return find_roles(keys, self.options.rename)
 

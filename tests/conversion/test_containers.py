@@ -133,6 +133,16 @@ def test_compressed_pickles(src, suffix, module):
     assert_holds(convert(src), EPISODES)
 
 
+def test_first_bytes_tell_the_format_of_files_without_a_usual_suffix(src):
+    (src / "1").write_bytes(pickle.dumps(EPISODES[0]))
+    (src / "2.gz").write_bytes(gzip.compress(pickle.dumps(EPISODES[1])))
+    for name in ("3.dat", "4.npz.tmp"):
+        with (src / name).open("wb") as file:
+            np.savez(file, **EPISODES[2])
+    (src / "LICENSE").write_text("MIT")
+    assert_holds(convert(src), EPISODES)
+
+
 def test_repeated_dumps_into_one_file(src):
     (src / "a.pkl").write_bytes(b"".join(map(pickle.dumps, EPISODES)))
     assert_holds(convert(src), EPISODES)

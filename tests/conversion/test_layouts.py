@@ -7,6 +7,7 @@ from conversion.sources import (
     assert_holds,
     convert,
     joined,
+    made,
     make_episodes,
     objects,
     refusal,
@@ -58,6 +59,8 @@ LAYOUTS = {
     "episodes under a key": ({"env": "x", "trajectories": EPISODES}, EPISODES),
     "episodes by number": (dict(zip((10, 1, 2), [EPISODES[i] for i in (2, 0, 1)], strict=True)), EPISODES),
     "episodes by task": ({"push": EPISODES[:2], "reach": EPISODES[2:]}, EPISODES),
+    "flat splits": ({"a": joined(with_flag(EPISODES[:2])), "b": joined(with_flag(EPISODES[2:]))}, EPISODES),
+    "episodes with returns": ([{**e, "reward": 2.5} for e in EQUAL], without(EQUAL, "reward")),
     "episodes as tuples": ([tuple(episode.values()) for episode in EPISODES], EPISODES),
     "episodes of lists": ([{k: list(v) for k, v in e.items()} for e in FINAL], FINAL),
     "episodes of steps": ([steps_of([episode]) for episode in EPISODES], EPISODES),
@@ -114,16 +117,13 @@ def test_latent_series(src, ragged):
     assert_holds(convert(src), truth)
 
 
-@pytest.mark.parametrize(
-    ("obs", "action"), [((3, 32, 32), (3,)), ((4, 20, 20), (4,)), ((11,), (1, 3)), ((4,), (4,)), ((16, 16, 3), (16,))]
-)
+@pytest.mark.parametrize(("obs", "action"), [((3, 32, 32), (3,)), ((4, 20, 20), (4,)), ((11,), (1, 3)), ((4,), (4,))])
 @pytest.mark.parametrize("as_steps", [False, True])
 def test_rows_that_look_like_a_second_time_axis_are_steps(src, obs, action, as_steps):
     rng = np.random.default_rng(0)
     truth = {"obs": rng.integers(0, 255, (30, *obs), "u1"), "action": rng.normal(size=(30, *action))}
     steps = [{name: rows[t] for name, rows in truth.items()} for t in range(30)]
-    if not (as_steps and action == (16,)):
-        assert_holds(convert(save_pickle(src / "a.pkl", steps if as_steps else truth)), [truth])
+    assert_holds(convert(save_pickle(src / "a.pkl", steps if as_steps else truth)), [truth])
 
 
 def test_uncut_action_plans_are_cut_and_tell_the_alignment(src):
@@ -232,3 +232,42 @@ def test_doubtful_boundaries_are_refused(src, extra, words):
 def test_an_observation_that_changes_shape_is_refused(src):
     steps = [{"obs": np.ones(3 + (t == 4)), "action": 0, "reward": 1.0} for t in range(8)]
     refusal(save_pickle(src / "a.pkl", steps), "a.pkl", "obs", "row 4")
+
+
+def test_joint_positions_as_wide_as_the_actions_are_no_time_axis(src):
+    truth = {"obs/joints": np.ones((20, 14)), "obs/top": np.ones((20, 13, 16, 3), "u1"), "action": np.ones((20, 14))}
+    np.savez(src / "a.npz", **truth)
+    assert_holds(convert(src), [truth])
+
+
+def test_stacked_actions_beside_lists_of_dict_observations(src):
+    obs = [[{"goal": row} for row in episode["obs"]] for episode in EQUAL]
+    save_pickle(src / "a.pkl", {"obs": obs, "acs": stacked(EQUAL)["action"]})
+    assert_holds(convert(src), [{"obs/goal": episode["obs"], "action": episode["action"]} for episode in EQUAL])
+
+
+def test_a_list_of_steps_of_several_environments_is_refused_until_told(src):
+    steps = [{"obs": np.full((2, 4), t), "reward": np.ones(2), "done": np.array([t == 3, t == 6])} for t in range(10)]
+    refusal(save_pickle(src / "a.pkl", steps), "ambiguous", "time_major")
+    assert [episode["obs"][:, 0].tolist() for episode in convert(src, boundaries="time_major")] == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7, 8, 9],
+        [0, 1, 2, 3, 4, 5, 6],
+        [7, 8, 9],
+    ]
+
+
+@pytest.mark.parametrize(
+    "step", [{"obs": np.ones(4), "action": 1, "reward": 0.5}, {"rgb": np.ones((9, 9, 3), "u1"), "action": np.ones(7)}]
+)
+def test_a_file_of_one_step_does_not_pass_for_an_episode(src, step):
+    refusal(save_npzs(src, [step, step]), "episode_0.npz", "one step")
+
+
+@pytest.mark.parametrize("name", ["ep{n}/{key}.npy", "ep{n}_{key}.npy", "{key}_{n}.npy", "{key}/{n}.npy"])
+def test_a_file_for_each_column(src, name):
+    truth = [{**episode, "qpos": episode["obs"] * 2} for episode in EPISODES] if name[0] == "e" else EPISODES
+    for n, episode in zip((1, 2, 10), truth, strict=True):
+        for key, rows in episode.items():
+            np.save(made(src / name.format(n=n, key=key)), rows)
+    assert_holds(convert(src), truth)

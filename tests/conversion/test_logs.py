@@ -1,5 +1,7 @@
 """CSV and JSON logs as people and spreadsheets save them."""
 
+import json
+
 import numpy as np
 import pytest
 from conversion.sources import assert_holds, convert, refusal
@@ -22,10 +24,13 @@ SPELLINGS = {
     "quoted.csv": '"action","reward","done",\n"1","0","FALSE",\n"0","\u22120.5","FALSE",\n"2","1,250.25","TRUE",',
     "commented.csv": "# seed 3\n# " + PLAIN.replace("\n0", "\n# paused\n0"),
     "appended.csv": PLAIN.replace("\n2", "\naction,reward,done\n2"),
+    "units.csv": PLAIN.replace("\n", "\n-,(points),\n", 1),
+    "quoted.jsonl": LINES.replace("-0.5", '"-0.5"').replace("false", '"False"').replace("true", '"True"'),
     "lines.jsonl": LINES,
     "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "array.json": "[" + LINES.replace("\n", ", // a step\n") + "]",
     "wrapped.json": '{"env": "x", "steps": [' + LINES.strip().replace("\n", ",") + "]}",
+    "pandas.json": json.dumps({name: dict(enumerate(rows.tolist())) for name, rows in TRUTH.items()}),
     "columns.json": '{"action": [1, 0, 2], "reward": [0, -0.5, 1250.25], "done": [false, false, true]}',
 }
 
