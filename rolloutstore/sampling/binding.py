@@ -1,6 +1,6 @@
 """Turns the `fields` argument of Windows into readers of one store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,7 +28,7 @@ Fields = Mapping[str, str | AnyField] | Sequence[str | Field]
 
 def named_fields(fields: Fields) -> dict[str, AnyField]:
     if not isinstance(fields, Mapping):
-        listed = [fields] if isinstance(fields, str) else list(fields)
+        listed = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
         fields = {field.column if isinstance(field, Field) else field: field for field in listed}
         if len(fields) < len(listed):
             raise ArgumentError("fields lists a column twice. Give a dict, with a name for each.")

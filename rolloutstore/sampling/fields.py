@@ -8,15 +8,8 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.schema import describe
 from rolloutstore.sampling.row_format import RowFormat, check_format
-from rolloutstore.store.arguments import number_between, whole_number
+from rolloutstore.store.arguments import keep_whole_numbers, number_between
 from rolloutstore.store.stats import Normalizer, Stats
-
-
-def _check_rows(offset: int | None, rows: int | None, every: int = 1, stack: int | None = None) -> None:
-    whole_number("every", every, 1)
-    for name, value, minimum in (("offset", offset, None), ("rows", rows, 1), ("stack", stack, 1)):
-        if value is not None:
-            whole_number(name, value, minimum)
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ class Field:
     fill: float | Literal["edge"] = 0
 
     def __post_init__(self) -> None:
-        _check_rows(whole_number("offset", self.offset), self.rows, self.every, self.stack)
+        keep_whole_numbers(self, offset=None, rows=1, every=1, stack=1, optional=("rows", "stack"))
         check_format(self)
 
     def _prepare_rows(self, rows: NDArray[Any]) -> NDArray[Any]:
@@ -78,8 +71,7 @@ class Next:
     fill: float | Literal["edge"] = 0
 
     def __post_init__(self) -> None:
-        whole_number("n", self.n, 1)
-        _check_rows(self.offset, self.rows, stack=self.stack)
+        keep_whole_numbers(self, n=1, offset=None, rows=1, stack=1, optional=("offset", "rows", "stack"))
         check_format(self)
 
 
@@ -100,9 +92,8 @@ class NStep:
     terminated: str | Literal[False] | None = None
 
     def __post_init__(self) -> None:
-        whole_number("n", self.n, 1)
+        keep_whole_numbers(self, n=1, offset=None, rows=1, optional=("offset", "rows"))
         number_between("gamma", self.gamma, 0, 1)
-        _check_rows(self.offset, self.rows)
 
 
 @dataclass(frozen=True)
@@ -121,7 +112,7 @@ class Latent:
     every: int = 1
 
     def __post_init__(self) -> None:
-        _check_rows(whole_number("offset", self.offset), self.rows, self.every)
+        keep_whole_numbers(self, offset=None, rows=1, every=1, optional=("rows",))
 
 
 AnyField = Field | Next | NStep | Latent

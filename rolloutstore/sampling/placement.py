@@ -10,7 +10,7 @@ from rolloutstore.errors import ArgumentError
 from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import Indices
 from rolloutstore.sampling.field_readers import Reach
-from rolloutstore.store.arguments import whole_number
+from rolloutstore.store.arguments import keep_whole_numbers, whole_number
 from rolloutstore.store.selection import expand_runs
 
 UNBOUNDED = 1 << 60
@@ -28,9 +28,10 @@ class Geometry:
     join: bool
 
     def __post_init__(self) -> None:
-        for name, minimum in (("length", 1), ("burn_in", 0), ("lookahead", 0), ("stride", 1)):
-            if name != "length" or self.length is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
+        keep_whole_numbers(self, length=1, burn_in=0, lookahead=0, stride=1, optional=("length",))
+        given: object = self.pad
+        if isinstance(given, np.generic | np.ndarray):
+            object.__setattr__(self, "pad", given.tolist())
         if not isinstance(self.pad, bool):
             if not isinstance(self.pad, tuple | list) or len(self.pad) != 2:
                 raise ArgumentError(f"pad must be True, False or (before, after), not {self.pad!r}.")

@@ -43,7 +43,8 @@ def check_format(options: FormatOptions) -> None:
         raise ArgumentError(f"scale must be a finite number, not {options.scale!r}.")
     if not isinstance(options.normalize, Stats | Normalizer | None):
         raise ArgumentError(f"normalize takes store.stats(name) or its to_range(), not {options.normalize!r:.60}.")
-    if not isinstance(options.fill, numbers.Real) and options.fill != "edge":
+    fill: object = options.fill
+    if not (fill == "edge" if isinstance(fill, str) else isinstance(fill, numbers.Real | np.bool_)):
         raise ArgumentError(f"fill must be a number or 'edge', not {options.fill!r}.")
     if options.dtype is not None and numeric_dtype(options.dtype).kind != "f" and _rescales(options):
         raise ArgumentError(f"scale and normalize need a float dtype, not {options.dtype}. Leave dtype out.")
@@ -131,7 +132,11 @@ class RowFormat:
         if self._conversion is None:
             stored = np.empty((rows.size * count, *self._column.shape), self._column.dtype)
             reader.gather(slots, rows, count, stored, COPY, revisit)
-            out[...] = self.apply(stored).reshape(out.shape)
+            wanted = rows.reshape(-1) >= 0
+            if self._center_and_spread and not wanted.all():  # a normalised zero may overflow the dtype
+                out.reshape(-1, *self.shape)[wanted.repeat(count)] = self.apply(stored[wanted.repeat(count)])
+            else:
+                out[...] = self.apply(stored).reshape(out.shape)
         else:
             reader.gather(slots, rows, count, out, self._conversion, revisit)
             if self._center_and_spread:

@@ -10,7 +10,7 @@ from rolloutstore.kernel.source import Indices
 from rolloutstore.sampling.field_readers import episode_values, value_columns
 from rolloutstore.sampling.schedule import Draw, Run, Sampler, Schedule, refuse_joined
 from rolloutstore.sampling.windows import Windows, _rebuild
-from rolloutstore.store.arguments import whole_number
+from rolloutstore.store.arguments import keep_whole_numbers
 from rolloutstore.store.store import Store
 
 
@@ -29,7 +29,8 @@ class Tasks(Sampler):
     support_from: Store | Windows | None = None
 
     def __post_init__(self) -> None:
-        if whole_number("support", self.support, 0) + whole_number("query", self.query, 0) == 0:
+        keep_whole_numbers(self, support=0, query=0)
+        if self.support + self.query == 0:
             raise ArgumentError("support and query are both 0. Ask for at least one episode a task.")
         if not isinstance(self.support_from, Store | Windows | None):
             raise ArgumentError(f"support_from must be a store or Windows, not {self.support_from!r:.80}.")
@@ -47,6 +48,8 @@ class Tasks(Sampler):
 def _episodes_by_task(windows: Windows, by: str) -> dict[Any, Indices]:
     """The positions of the episodes that give a window. A task may have none."""
     refuse_joined(windows, "Tasks")
+    if len(np.unique(windows.store._index.ids)) < len(windows.store):
+        raise ArgumentError("The view has an episode twice, and Tasks draws distinct ones. List each once.")
     if by not in value_columns(windows.store):
         raise unknown_column(by, value_columns(windows.store), "per-episode value")
     values, column = episode_values(windows.store, by)

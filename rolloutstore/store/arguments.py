@@ -17,10 +17,17 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def keep_whole_numbers(options: Any, *, optional: tuple[str, ...] = (), **minimums: int | None) -> None:
+    """Checks a frozen dataclass's attributes and makes them Python integers, since NumPy's wrap around."""
+    for name, minimum in minimums.items():
+        if name not in optional or getattr(options, name) is not None:
+            object.__setattr__(options, name, whole_number(name, getattr(options, name), minimum))
+
+
 def number_between(name: str, value: Any, low: float, high: float) -> float:
     try:
         if low <= value <= high:
             return float(value)
-    except TypeError:
+    except (TypeError, ValueError, RuntimeError):  # the last two from arrays and tensors
         pass
     raise ArgumentError(f"{name} must be a number from {low} to {high}, not {value!r}.")

@@ -292,3 +292,33 @@ def test_refresh_reads_marks_only_of_new_episodes(tmp_path):
 def test_impossible_arguments_say_why(stores, make, words):
     with pytest.raises(rs.RolloutStoreError, match=words):
         make(stores["plain"][0])
+
+
+def test_numpy_scalars_as_options_do_not_wrap_around(tmp_path):
+    episodes = make_episodes([300], final=True)
+    store, source = write(tmp_path / "s", episodes), episodes[0]["columns"]
+    fields = {
+        "late": rs.Field("action", offset=np.uint8(60)),
+        "sparse": rs.Field("action", rows=np.int8(100), every=np.int8(2)),
+        "sum": rs.NStep("reward", np.uint8(255), 1),
+    }
+    window = rs.Windows(store, 200, fields=fields)[0]
+    assert same_bits(window["late"], source["action"][60:260])
+    assert same_bits(window["sparse"], source["action"][:200:2])
+    assert window["sum"][0] == pytest.approx(source["reward"][:255].sum())
+    ending = rs.Field("terminated", fill=np.True_)
+    assert rs.Windows(store, 2, pad=np.True_, fields=ending)[-1]["terminated"].tolist() == [False, True]
+    assert len(rs.Windows(store, 2, pad=np.array([1, 2]))) == 302
+
+
+def test_padding_is_not_normalised_into_an_overflow(tmp_path):
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"x": np.array([[100, 1], [100, 3]], np.float32)})
+    store = rs.open(tmp_path / "s")
+    field = rs.Field("x", dtype="float16", normalize=store.stats("x"), fill=7)
+    assert rs.Windows(store, 2, pad=True, fields=[field])[:]["x"].tolist() == [[[0, -1], [0, 1]], [[0, 1], [7, 7]]]
+
+
+def test_tasks_refuses_a_view_that_repeats_an_episode(stores):
+    with pytest.raises(rs.ArgumentError, match="twice"):
+        rs.Loader(rs.Windows(stores["plain"][0][[0, 0, 3]]), 1, sampler=rs.Tasks("task", 2, 0))
