@@ -33,7 +33,18 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
             yield from _leaves(value, name + "/")
         else:
-            yield name, value.detach().cpu().numpy() if hasattr(value, "detach") else value
+            yield name, _without_tensors(name, value)
+
+
+def _without_tensors(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_tensors(name, item) for item in value]
+    if not hasattr(value, "detach"):
+        return value
+    try:
+        return value.detach().cpu().numpy()
+    except TypeError:
+        raise SchemaError(f"{name!r} is a {value.dtype} tensor, which cannot be stored. Cast it: .float().") from None
 
 
 def has_dtype(value: Any) -> bool:
@@ -60,6 +71,8 @@ def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
         array = np.array(value)
     except ValueError:
         raise SchemaError(f"The rows of {name!r} differ in shape. Pad them to one shape.") from None
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        array = _with_exact_integers(name, array, items)
     typed = {np.asarray(item).dtype for item in items if has_dtype(item)}
     if array.dtype.kind not in "biuf" or (len(typed) == 1 and all(map(has_dtype, items))):
         return array
@@ -68,7 +81,9 @@ def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
     target = stored.dtype if stored and not stored.is_text else typed.pop() if len(typed) == 1 else default
     with np.errstate(all="ignore"):
         cast = array.astype(target)
-    if np.array_equal(cast, array, equal_nan=True):
+        back = cast.astype(array.dtype)
+    # Both ways, since NumPy compares an integer with a float as floats.
+    if np.array_equal(cast, array, equal_nan=True) and np.array_equal(back, array, equal_nan=True):
         return cast
     if stored is not None:
         raise SchemaError(
@@ -76,6 +91,16 @@ def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
             f"or name the dtype from the first episode on: Writer(..., dtypes={{{name!r}: 'float32'}})."
         )
     return array
+
+
+def _with_exact_integers(name: str, floats: NDArray[Any], items: list[Any]) -> NDArray[Any]:
+    """NumPy makes floats of integers on both sides of 2**63, such as seeds and hashes, and so rounds them."""
+    numbers = [number for item in items for number in np.ravel(item).tolist()]
+    if all(isinstance(number, int) and number >= 0 for number in numbers):
+        return np.array(numbers, np.uint64).reshape(floats.shape)
+    if any(isinstance(number, int) and number != float(number) for number in numbers):
+        raise SchemaError(f"No dtype holds all the numbers of {name!r} exactly. Cast them yourself.")
+    return floats
 
 
 def _items(value: Any) -> Iterator[Any]:

@@ -70,7 +70,10 @@ class OpenEpisode:
         """Ends the episode, with the observation after its last action if there is one."""
         final = flatten({**(values or {}), **named})
         if self._steps and not final.keys() < self._columns.keys():
-            raise SchemaError(f"end() got {list(final)}, but takes only observations among {list(self._columns)}.")
+            raise SchemaError(
+                f"end() got {list(final)}, but takes only observations among {list(self._columns)}. "
+                "At least one column, such as the action, has no final row."
+            )
         self._append(final if self._steps else {})
         try:
             with disk.storage_errors(f"write to {str(self._scratch)!r}"):

@@ -142,3 +142,24 @@ def test_a_destination_that_holds_something_else_is_untouched(tmp_path):
         with pytest.raises(rs.PathExistsError, match="not a store"):
             rs.Writer(path)
     assert [path.name for path in tmp_path.iterdir()] == ["manifest.json"]
+
+
+def test_large_python_integers_are_kept_exactly_or_refused(tmp_path):
+    seeds = [2**64 - 1, 5]
+    with rs.Writer(tmp_path / "s") as writer:
+        with pytest.raises(rs.SchemaError, match="exactly"):
+            writer.add({"seed": [2**63 + 1, -1]})
+        with writer.episode() as episode:
+            for seed in seeds:
+                episode.step(seed=seed, x=0.5)
+        with pytest.raises(rs.SchemaError, match="exactly"):
+            writer.add({"seed": [1], "x": [2**53 + 1]})
+    assert [episode["seed"][:].tolist() for episode in rs.open(tmp_path / "s")] == [seeds]
+
+
+def test_lists_of_tensors_are_taken_and_bfloat16_is_refused(tmp_path):
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"a": [torch.ones(2, requires_grad=True) * k for k in range(3)]})
+        with pytest.raises(rs.SchemaError, match=r"'a' is a torch\.bfloat16"):
+            writer.add({"a": torch.ones(3, 2, dtype=torch.bfloat16)})
+    assert same_bits(rs.open(tmp_path / "s")[0]["a"], np.array([[0, 0], [1, 1], [2, 2]], np.float32))
