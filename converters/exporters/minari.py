@@ -152,7 +152,7 @@ def _write_episode(group: Any, episode: Episode, cuts: dict[str, _Cut], descript
         if cut.final:
             _write_rows(group, cut.final, rows, range(length, length + 1), export)
         if key := description.columns[name].history:
-            _write_rows(group, key, episode.history(name), range(export.columns[name].history), export)
+            _write_rows(group, key, episode._history(name), range(export.columns[name].history), export)
     for name, value in episode._values().items():
         group.attrs[description.values[name].keys[0]] = value[()]
 

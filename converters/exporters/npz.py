@@ -29,7 +29,7 @@ def write_episodes(export: Export, path: Path) -> None:
             for name, placed in description.columns.items():
                 archive.add_rows(placed.keys[0], episode[name], export)
                 if placed.history:
-                    archive.add_rows(placed.history, episode.history(name), export)
+                    archive.add_rows(placed.history, episode._history(name), export)
             for name, value in episode._values().items():
                 archive.add(description.values[name].keys[0], _with_plain_text(value))
 

@@ -1,5 +1,6 @@
 """An episode of a store, and its columns as lazy arrays."""
 
+import operator
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -109,8 +110,11 @@ class Episode:
         stored = self._snapshot.entries[self._slot].columns
         return [name for name in self._snapshot.manifest.schema.visible if name in stored]
 
-    def history(self, name: str) -> LazyRows:
+    def history(self, name: str) -> NDArray[Any]:
         """The rows before step 0, oldest first. There may be none."""
+        return np.asarray(self._history(name))
+
+    def _history(self, name: str) -> LazyRows:
         reader = self._snapshot.reader(name)
         count = reader.column.history
         return LazyRows(reader, self._slot, int(self._where.first_rows(reader.column)[0]) - count, count)
@@ -128,6 +132,11 @@ class Episode:
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from rolloutstore.store.store import Store  # which imports this module
+
+        return operator.getitem, (Store(self._snapshot, self._where), 0)
+
     def __repr__(self) -> str:
         columns = ", ".join(f"{name!r} {list(self[name].shape)}" for name in self)
         return f"<Episode {self.id}: {len(self)} steps; {columns}>"
@@ -144,5 +153,5 @@ class Episode:
     def _data(self, *, pending: bool = False) -> EpisodeData:
         """The whole episode, lazily, as a SegmentBuilder takes it."""
         names = list(self._snapshot.entries[self._slot].columns) if pending else self.keys()
-        history = {name: rows for name in names if len(rows := self.history(name))}
+        history = {name: rows for name in names if len(rows := self._history(name))}
         return EpisodeData(len(self), {name: self[name] for name in names}, history, self._values(), self.source)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -29,7 +28,7 @@ from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.format.schema import Column
 from rolloutstore.kernel.source import Indices
 from rolloutstore.store import scan, verify
-from rolloutstore.store.arguments import whole_number
+from rolloutstore.store.arguments import number_between, whole_number
 from rolloutstore.store.column_changes import drop_columns
 from rolloutstore.store.column_job import ColumnJob
 from rolloutstore.store.episode import Episode, as_positions
@@ -65,8 +64,9 @@ class Store:
         return _Columns(self._snapshot.manifest.schema.visible)
 
     @property
-    def attrs(self) -> Mapping[str, Any]:
-        return MappingProxyType(copy.deepcopy(dict(self._snapshot.manifest.attrs)))
+    def attrs(self) -> dict[str, Any]:
+        """A copy: changing it does not change the store."""
+        return copy.deepcopy(dict(self._snapshot.manifest.attrs))
 
     @property
     def alignment(self) -> str | None:
@@ -100,7 +100,7 @@ class Store:
         return Store(self._snapshot, index, (Chosen(IdRuns.of(index.ids)),))
 
     def by_id(self, id: int) -> Episode:
-        found = np.flatnonzero(self._index.ids == id)
+        found = np.flatnonzero(self._index.ids == whole_number("id", id))
         if not len(found):
             known = f"ids run from {self._index.ids.min()} to {self._index.ids.max()}" if len(self) else "it is empty"
             raise UnknownEpisodeError(
@@ -125,8 +125,7 @@ class Store:
 
         A hash decides, so appending moves no episode across.
         """
-        if not 0 <= fraction <= 1:
-            raise ArgumentError(f"fraction is the share to hold out, from 0 to 1, not {fraction!r}.")
+        fraction = number_between("fraction, the share to hold out,", fraction, 0, 1)
         seed = whole_number("seed", seed)
         rest, held_out = (self._narrowed(Split(fraction, seed, by or "id", side)) for side in (False, True))
         if 0 < fraction < 1 and len(self) and not (len(rest) and len(held_out)):

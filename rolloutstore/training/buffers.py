@@ -25,6 +25,9 @@ class BufferPool:
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []  # the most recently used first, as it may still be in cache
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, ()  # a copied Loader needs none of this memory
+
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         count = math.prod(shape)
         size = count * dtype.itemsize

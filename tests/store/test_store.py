@@ -171,3 +171,18 @@ def test_writing_and_reading_arrays_do_not_import_torch(tmp_path):
         "print(rs.Windows(rs.open(sys.argv[1]), 2)[0]['x'], 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "s"], text=True) == "[1 2] False\n"
+
+
+def test_an_episode_and_attrs_pickle_and_history_is_an_array(store):
+    episode, attrs = pickle.loads(pickle.dumps((store[::-1][2], store.attrs)))
+    assert (episode.id, attrs) == (4, {"env": "x"}) and same_bits(episode["obs"], EPISODES[4]["columns"]["obs"])
+    assert episode.history("obs").tolist() == EPISODES[4]["history"]["obs"].tolist()
+    store.attrs["env"] = "y"
+    assert store.attrs == {"env": "x"}
+
+
+def test_an_id_or_a_fraction_of_the_wrong_type_is_refused(store):
+    with pytest.raises(rs.ArgumentError, match="id must be an integer"):
+        store.by_id(np.arange(len(store)))
+    with pytest.raises(rs.ArgumentError, match="fraction"):
+        store.split("0.1")

@@ -1,3 +1,4 @@
+import copy
 import io
 from itertools import islice
 
@@ -224,3 +225,9 @@ def test_a_launcher_without_a_process_group_is_an_error(windows, monkeypatch):
     with pytest.raises(rs.ArgumentError, match="init_process_group"):
         rs.Loader(windows, 2)
     assert len(rs.Loader(windows, 1, rank=0, world_size=1)) == len(windows)
+
+
+def test_a_used_loader_can_be_copied(store):
+    loader = rs.Loader(rs.Windows(store, 4), 8)
+    next(iter(loader))
+    assert list(map(keys_of, copy.deepcopy(loader))) == list(map(keys_of, loader))
