@@ -50,10 +50,10 @@ class Prioritized(Sampler):
     def update(self, batch: Mapping[str, Any], values: Any) -> None:
         """Sets the batch's windows from [batch] priorities or [batch, time] errors. Evicted ones are ignored."""
         replay = self._replay()
-        ids, starts = _as_array(batch["_episode"], np.int64), _as_array(batch["_start"], np.int64)
+        ids, starts = _from_batch(batch, "_episode", np.int64), _from_batch(batch, "_start", np.int64)
         priorities = _as_array(values, np.float64)
         if priorities.shape != starts.shape:
-            priorities = self._from_errors(priorities, _as_array(batch["_learn"], np.bool_), replay.windows)
+            priorities = self._from_errors(priorities, _from_batch(batch, "_learn", np.bool_), replay.windows)
         replay.update(ids, starts, priorities)
 
     def _from_errors(self, errors: Floats, learn: NDArray[np.bool_], windows: Windows) -> Floats:
@@ -81,6 +81,13 @@ class Prioritized(Sampler):
 
     def __repr__(self) -> str:
         return f"Prioritized({self._arguments()}, beta={self.beta})"
+
+
+def _from_batch(batch: Mapping[str, Any], key: str, dtype: type[np.generic]) -> NDArray[Any]:
+    try:
+        return _as_array(batch[key], dtype)
+    except KeyError:
+        raise ArgumentError(f"The batch has no {key!r}. Pass update the Loader's batch with its `_` keys.") from None
 
 
 def _as_array(values: Any, dtype: type[np.generic]) -> NDArray[Any]:

@@ -102,7 +102,7 @@ class Survey:
             after = max([geometry.span, *(reach.last(geometry.span) + 1 - reach.final for reach in self._reaches)])
             need = f"A window and its fields need {before + after} steps"
         where = f" from a row that {geometry.start_at!r} marks" if self.marks else ""
-        return f"{need}{where}." + (" Use a shorter window, or pad=True." if geometry.pad is not True else "")
+        return f"{need}{where}." + (" Use a shorter window, pad=True or join=True." * (geometry.pad is not True))
 
     def _lost_to_next(self) -> str:
         hint = " If 'done' never marks a time limit, pass Next(..., terminated='done')."

@@ -5,6 +5,8 @@ from typing import Any
 
 from rolloutstore.errors import ArgumentError
 
+_LARGEST_COUNT = 1 << 48  # so that arithmetic on counts stays inside int64
+
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     try:
@@ -21,7 +23,10 @@ def keep_whole_numbers(options: Any, *, optional: tuple[str, ...] = (), **minimu
     """Checks a frozen dataclass's attributes and makes them Python integers, since NumPy's wrap around."""
     for name, minimum in minimums.items():
         if name not in optional or getattr(options, name) is not None:
-            object.__setattr__(options, name, whole_number(name, getattr(options, name), minimum))
+            number = whole_number(name, getattr(options, name), minimum)
+            if abs(number) > _LARGEST_COUNT:
+                raise ArgumentError(f"{name} must be at most {_LARGEST_COUNT} in size, not {number}.")
+            object.__setattr__(options, name, number)
 
 
 def number_between(name: str, value: Any, low: float, high: float) -> float:

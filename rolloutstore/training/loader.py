@@ -52,6 +52,8 @@ class Loader:
             raise ArgumentError(f"Loader takes Windows, not a {type(windows).__name__}. Use rs.Windows(store, length).")
         if not isinstance(sampler, Sampler | None):
             raise ArgumentError(f"sampler must be one such as rs.Shuffle() or rs.Uniform(), not {sampler!r:.80}.")
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"transform must be a function of a batch and a generator, not {transform!r:.80}.")
         self._run = Run(
             whole_number("batch_size", batch_size, 1),
             whole_number("seed", seed),
@@ -190,6 +192,9 @@ class Loader:
     def _arguments(self) -> dict[str, str]:
         run = {name: repr(value) for name, value in vars(self._run).items() if name != "rank"}
         return {**run, "sampler": self._sampler._arguments(), **fingerprint.arguments_of(self.windows)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current": None}  # threads do not travel
 
     def __repr__(self) -> str:
         place = f"batch {self._position} of epoch {self._epoch}"

@@ -274,6 +274,7 @@ def test_refresh_reads_marks_only_of_new_episodes(tmp_path):
         (lambda s: rs.Windows(s[:0], 1), "no episodes"),
         (lambda s: rs.Windows(s.path, 1), "rs.open"),
         (lambda s: rs.Windows(s, 0), "length"),
+        (lambda s: rs.Windows(s, 2**63), "at most"),
         (lambda s: rs.Windows(s, 1, stride=1.5), "stride"),
         (lambda s: rs.Windows(s, 1, pad=(1, -1)), "pad"),
         (lambda s: rs.Windows(s, 1, starts="middle"), "starts"),

@@ -210,6 +210,7 @@ def test_cuda_batches_equal_cpu_batches(windows):
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": 500, "drop_last": True}, "do not fill one batch"),
         ({"sampler": rs.Shuffle}, r"rs.Shuffle\(\)"),
+        ({"transform": 3}, "function of a batch"),
         ({"device": "cuda:99"}, "not available"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"world_size": 2}, "Pass rank"),
@@ -231,3 +232,10 @@ def test_a_used_loader_can_be_copied(store):
     loader = rs.Loader(rs.Windows(store, 4), 8)
     next(iter(loader))
     assert list(map(keys_of, copy.deepcopy(loader))) == list(map(keys_of, loader))
+
+
+def test_a_running_loader_can_be_copied(store):
+    loader = rs.Loader(rs.Windows(store, 8), 16)
+    batches = iter(loader)
+    next(batches)
+    assert keys_of(next(iter(copy.deepcopy(loader)))) == keys_of(next(batches))

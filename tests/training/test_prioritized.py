@@ -114,6 +114,8 @@ def test_a_bad_update_raises_and_changes_nothing(windows, values, words):
     batch = next(iter(rs.Loader(windows, 2, sampler=sampler)))
     with pytest.raises(rs.ArgumentError, match=words):
         sampler.update(batch, values)
+    with pytest.raises(rs.ArgumentError, match="no '_episode'"):
+        sampler.update({"reward": batch["reward"]}, values)
     assert (sampler.priorities == 1).all()
 
 
