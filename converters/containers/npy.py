@@ -4,6 +4,7 @@ import ast
 import math
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from rolloutstore.converters.containers.streams import also_compressed, decompre
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Container, Unstorable
-from rolloutstore.ingest.rows import BLOCK_BYTES, from_file
+from rolloutstore.ingest.rows import BLOCK_BYTES, FileError, LateDamageError, from_file
 
 _MAX_HEADER_BYTES = 1 << 20
 _Reader = Callable[[int, int], bytes]  # offset and size to bytes
@@ -120,6 +121,13 @@ class _MemberReader:
         self._file: IO[bytes] | None = None
 
     def __call__(self, offset: int, size: int) -> bytes:
+        try:
+            return self._read(offset, size)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            kind = LateDamageError if self._member.file_size > BLOCK_BYTES else FileError
+            raise kind(f"{self._archive.filename}: the file is corrupt ({error}).") from error
+
+    def _read(self, offset: int, size: int) -> bytes:
         file, self._file = self._file, None
         if file is None or file.tell() > offset:
             file = self._archive.open(self._member)

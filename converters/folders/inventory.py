@@ -78,10 +78,10 @@ class _Walk:
                 if self.source.folder_container(path / name) is None:
                     folders.append(name)
                     continue
-            is_labelled = self.source.container_for(name) is not unlabelled.CONTAINER
-            is_data = entry.is_dir() or is_labelled or unlabelled.holds_data(path / name)
+            is_picture = name.lower().endswith((".gif", *images.SUFFIXES))
+            is_data = entry.is_dir() or (not is_picture and self._holds_data(path / name))
             is_special = not (entry.is_dir() or entry.is_file() or entry.is_symlink())
-            if is_special or not (is_data or name.lower().endswith((".gif", *images.SUFFIXES))):
+            if is_special or not (is_data or is_picture):
                 self.found.ignored.append(relative)
                 continue
             self.found.size += entry.stat().st_size if entry.is_file() else _size(path / name)
@@ -115,6 +115,9 @@ class _Walk:
         if (known := self.found.shots.get(key)) is not None:
             name = os.path.commonpath([known.name, name]) or known.name
         self.found.shots[key] = Shot(key, name or ".", (*(known.clips if known else ()), clip))
+
+    def _holds_data(self, path: Path) -> bool:
+        return self.source.container_for(path.name) is not unlabelled.CONTAINER or unlabelled.holds_data(path)
 
     def _enters(self, entry: os.DirEntry[str], relative: str) -> bool:
         path = Path(entry.path)

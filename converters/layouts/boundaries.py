@@ -47,19 +47,22 @@ def continues(obs: Array, next_obs: Array) -> NDArray[np.bool_]:
 
 
 def is_flag(values: NDArray[Any]) -> bool:
-    return values.dtype.kind in "biuf" and bool(np.isin(np.nan_to_num(values), (0, 1)).all())
+    return values.dtype.kind in "biuf" and bool(((values == 0) | (values == 1) | (values != values)).all())
 
 
 class _Finder:
     def __init__(self, table: Table, steps: int, reading: Reading) -> None:
         self.table, self.steps, self.reading = table, steps, reading
+        self._vectors: dict[str, NDArray[Any]] = {}
 
     def vector(self, key: str) -> NDArray[Any] | None:
         """The array under `key`, if it has one value a row."""
         array = self.table[key]
         if not isinstance(array, ARRAYS) or not array.ndim or any(size != 1 for size in array.shape[1:]):
             return None
-        return whole(array).reshape(len(array))
+        if key not in self._vectors:
+            self._vectors[key] = whole(array).reshape(len(array))
+        return self._vectors[key]
 
     def per_step(self, key: str) -> NDArray[Any] | None:
         values = self.vector(key)
@@ -150,7 +153,7 @@ class _Finder:
             if (values := self.per_step(key)) is not None:
                 if not is_flag(values):
                     raise SourceError(f"{key!r} holds more than true and false, so it may be no flag. {_WAY_OUT}")
-                raised |= np.nan_to_num(values) != 0
+                raised |= values == 1
         return np.flatnonzero(raised) + 1
 
     def _flags(self) -> _Cuts:

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, settled, unused
+from rolloutstore.converters.layouts.tree import ARRAYS, Filled, Ragged, Table, flatten, settled, unused
 from rolloutstore.errors import SourceError
-from rolloutstore.ingest.names import FLAGS, folded
+from rolloutstore.ingest.names import FLAGS, folded, must_equal_steps
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import Array, is_near, item, read_ahead, row_bytes, whole
 
@@ -60,6 +60,11 @@ def step_count(table: Table, reading: Reading) -> int:
 
 def episode_of(table: Table, steps: int, reading: Reading, label: str = "") -> SourceEpisode:
     values = {key: settled(value) for key, value in table.items()}
+    acted = [values[key] for key, role in reading.roles(table).items() if must_equal_steps(role)]
+    if acted and all(isinstance(rows, Filled) and len(rows) == steps for rows in acted):
+        # The last record has only the final observation, so it is no step.
+        values = {key: value.given if isinstance(value, Filled) else value for key, value in values.items()}
+        steps -= 1
     return SourceEpisode(steps, values, label, alignment=_alignment(table, reading))
 
 

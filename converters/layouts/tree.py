@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.protocol import Attribute, Reading, Unstorable, Value
-from rolloutstore.ingest.rows import BLOCK_BYTES, LazyRows, mapped, read_ahead, row_bytes, whole
+from rolloutstore.ingest.rows import BLOCK_BYTES, Array, LazyRows, mapped, read_ahead, row_bytes, whole
 
 MAX_TUPLE = 10
 NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -24,6 +24,14 @@ class Ragged:
 
     items: list[Any]
     reason: str
+
+
+class Filled(LazyRows):
+    """Rows of which only the last was missing, and is NaN. `given` has the others, in their own dtype."""
+
+    def __init__(self, rows: Array, given: Array) -> None:
+        super().__init__(rows.shape, rows.dtype, lambda start, stop: rows[start:stop])
+        self.given = given
 
 
 Table = dict[str, Value | Ragged]
@@ -132,7 +140,10 @@ def _gather(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
         return _texts(["" if item is None else item for item in items], (len(items),))
     parts = [_part(item, reading, name, depth + 1) for item in present]
     if all(isinstance(part, ARRAYS) for part in parts):
-        return _stack(items, parts, reading, name)
+        stacked = _stack(items, parts, reading, name)
+        if len(parts) == len(items) - 1 and items[-1] is None and isinstance(stacked, ARRAYS):
+            return Filled(stacked, _stack(present, parts, reading, name))
+        return stacked
     if all(isinstance(part, Ragged) for part in parts) and len({len(item) for item in present}) == 1:
         if len(present[0]) <= MAX_TUPLE and is_tuple(present[0]):
             return {str(i): [item and item[i] for item in items] for i in range(len(present[0]))}
@@ -184,7 +195,7 @@ def _stack(items: list[Any], parts: list[Any], reading: Reading, name: str) -> A
         if shape and len(parts) * 2 < len(items):
             return Unstorable("most rows lack it")
         dtype = dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)
-        reading.guess(f"missing values in {name!r} are stored as NaN")
+        reading.guess(f"{name!r} lacks some values; where a step lacks one, it is stored as NaN")
         given, filler = iter(parts), np.full(shape, np.nan, dtype)
         parts = [filler if item is None else next(given) for item in items]
     if not shape:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.schema import DTYPES, Column
-from rolloutstore.ingest.names import FLAGS
+from rolloutstore.ingest.names import FLAGS, must_equal_steps
 from rolloutstore.ingest.protocol import Attribute, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import mapped, span, whole
 from rolloutstore.ingest.survey import TEXT, Field, Signature, signature_of
@@ -136,15 +136,12 @@ class Contract:
                 if array.size if isinstance(array, np.ndarray) else len(array):
                     meta[rule.name] = whole(array).item() if rule.dtype == TEXT else cast(whole(array))
                 continue
-            columns[rule.name] = mapped(span(array, 0, episode.length + rule.final), cast)
+            rows = span(array, 0, episode.length + rule.final)
+            columns[rule.name] = rows if rows.dtype == DTYPES[rule.dtype] else mapped(rows, cast)
             if rule.history:
                 before = episode.history[key]
                 history[rule.name] = mapped(span(before, len(before) - rule.history, len(before)), cast)
         return EpisodeData(episode.length, columns, history, meta, source)
-
-
-def must_equal_steps(role: str | None) -> bool:
-    return role in ("action", "reward", "next_obs", *FLAGS)
 
 
 def common_dtype(dtypes: set[str], shape: tuple[int, ...]) -> str | None:

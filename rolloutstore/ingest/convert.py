@@ -130,7 +130,7 @@ def _convert(
     if plan.segments:
         journal.guesses = list(dict.fromkeys([*journal.guesses, *notes.guesses]))
         journal.left_out = list(dict.fromkeys([*journal.left_out, *notes.left_out]))
-    is_ours = not root.exists()
+    is_ours = not root.exists() and workers.executor is None  # a cluster may still be writing into it
     run = Run(root, manifest or create_store(root, conversion={"finished": False, "done": 0}), journal, plan)
     try:
         run.write(source, workers, skip, progress)

@@ -15,7 +15,7 @@ from rolloutstore.ingest.journal import ATTACHMENT, Journal, from_runs
 from rolloutstore.ingest.plan import Piece, Plan, episode_name, located
 from rolloutstore.ingest.protocol import Reading, Source, SourceEpisode
 from rolloutstore.ingest.report import progress_bar, refusal
-from rolloutstore.ingest.rows import FileError
+from rolloutstore.ingest.rows import FileError, LateDamageError
 from rolloutstore.ingest.survey import read_unit, stamp_of
 from rolloutstore.ingest.workers import Workers
 from rolloutstore.store.builder import SegmentBuilder, StagedSegment
@@ -51,8 +51,12 @@ def stage(source: Source, contract: Contract, pieces: list[Piece], directory: Pa
                 message = str(error)
                 if not isinstance(error, FileError) and str(source.root / name) not in message:
                     message = f"{source.root / name}: {message}"
+                if isinstance(error, LateDamageError) and index > 0:
+                    raise SourceError(
+                        f"{message} Its earlier episodes may be wrong too, so it cannot be skipped. "
+                        "Restore or remove it, and convert into a new store."
+                    ) from error
                 if not skip:
-                    builder.abort()
                     raise (
                         refusal([message], skip) if isinstance(error, SourceError) else type(error)(message)
                     ) from error

@@ -52,6 +52,11 @@ def usual_role(name: str) -> str | None:
     return found[0] if found else None
 
 
+def must_equal_steps(role: str | None) -> bool:
+    """Observations may have a final row; what comes of an action may not."""
+    return role in ("action", "reward", "next_obs", *FLAGS)
+
+
 def under(key: str, name: str) -> bool:
     """Whether `name` is `key` or a group that holds it."""
     return key == name or key.startswith(name + "/")

@@ -57,7 +57,7 @@ def _gray(planes: NDArray[Any]) -> NDArray[Any]:
         return planes[:, 0]
     if planes.dtype == np.uint8:  # in the fixed point of Pillow's convert("L")
         red, green, blue = (planes[:, channel].astype(np.uint32) for channel in range(3))
-        return ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16).astype(np.uint8)
+        return np.asarray((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16, np.uint8)
     luma: NDArray[Any] = np.tensordot(planes[:, :3].astype(np.float64), _LUMA, (1, 0))
     return np.asarray(luma if planes.dtype.kind == "f" else np.rint(luma), planes.dtype)
 

@@ -80,21 +80,21 @@ class Source:
 
     root: Path
     options: Options
-    containers: tuple[Container, ...]
+    containers: Callable[[], tuple[Container, ...]]  # a function, so that each worker loads its own
 
     def container_for(self, name: str) -> Container | None:
         """The container with the longest suffix that ends `name`; the last registered wins a tie."""
         folded = name.lower()
         matches = [
             (len(suffix), position)
-            for position, container in enumerate(self.containers)
+            for position, container in enumerate(self.containers())
             for suffix in container.suffixes
             if folded.endswith(suffix.lower())
         ]
-        return self.containers[max(matches)[1]] if matches else None
+        return self.containers()[max(matches)[1]] if matches else None
 
     def folder_container(self, folder: Path) -> Container | None:
-        marked = (c for c in self.containers if any((folder / marker).is_file() for marker in c.markers))
+        marked = (c for c in self.containers() if any((folder / marker).is_file() for marker in c.markers))
         return next(marked, None)
 
     def load(self, path: Path) -> Any:

@@ -35,6 +35,10 @@ def _installed() -> tuple[Layout, tuple[Container, ...]]:
     return layouts[0], tuple(containers)
 
 
+def _containers() -> tuple[Container, ...]:
+    return _installed()[1]
+
+
 def source_path(src: str | os.PathLike[str]) -> Path:
     """Absolute, with links kept: the name of a link tells the format."""
     path = Path(os.path.abspath(Path(src).expanduser()))
@@ -46,10 +50,10 @@ def source_path(src: str | os.PathLike[str]) -> Path:
 
 
 def list_source(path: Path, destination: Path, options: Options) -> tuple[Source, Listing]:
-    layout, containers = _installed()
-    source = Source(path, options, containers)
+    layout, _ = _installed()
+    source = Source(path, options, _containers)
     if not path.is_dir() or source.folder_container(path):
-        source = Source(path.parent, options, containers)
+        source = Source(path.parent, options, _containers)
     listing = layout.find(source, path, destination)
     if not listing.units:
         examples = f", only {', '.join(listing.ignored[:3])}{', ...' * (len(listing.ignored) > 3)}"

@@ -19,6 +19,10 @@ class FileError(SourceError):
     """A `SourceError` whose message already starts with its file."""
 
 
+class LateDamageError(FileError):
+    """A checksum at the end of a stream failed, so rows that were read before may be wrong too."""
+
+
 @contextmanager
 def blaming(path: Path | str) -> Iterator[None]:
     """Turns whatever goes wrong while reading `path` into an error that names it."""
@@ -47,7 +51,7 @@ class LazyRows:
     __slots__ = ("_read", "dtype", "shape")
 
     def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[int, int], NDArray[Any]]) -> None:
-        self.shape = tuple(int(size) for size in shape)
+        self.shape = tuple(map(int, shape))
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self._read = read
 
@@ -99,6 +103,8 @@ def span(array: Array, start: int, stop: int) -> Array:
     """`array[start:stop]`, still unread."""
     if not isinstance(array, LazyRows):
         return array[start:stop]
+    if start == 0 and stop >= len(array):
+        return array
     rows = min(stop, len(array)) - start
     return LazyRows((rows, *array.shape[1:]), array.dtype, lambda a, b: array[start + a : start + b])
 

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,11 @@ def stamp_of(unit: Unit, source: Source) -> str:
     return digest.hexdigest()
 
 
+@lru_cache(maxsize=64)  # NumPy works the name out each time, and this runs for every column of every episode
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return TEXT if dtype.hasobject else dtype.name
+
+
 def signature_of(episode: SourceEpisode) -> Signature:
     fields = []
     for key, value in episode.values.items():
@@ -91,7 +97,7 @@ def signature_of(episode: SourceEpisode) -> Signature:
         if isinstance(array, Unstorable):
             fields.append(Field(key, fault=array.reason))
             continue
-        dtype = TEXT if array.dtype.hasobject else array.dtype.name
+        dtype = _dtype_name(array.dtype)
         history = len(episode.history[key]) if key in episode.history else 0
         fault = ""
         if 0 in array.shape[1:] or (array.shape == (0,) and array is not value):

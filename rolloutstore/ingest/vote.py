@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from rolloutstore.errors import ArgumentError, CastError, unknown_column
 from rolloutstore.format.schema import RESERVED_VALUES
-from rolloutstore.ingest.contract import COLUMN, NOTHING, VALUE, Contract, Rule, common_dtype, must_equal_steps
-from rolloutstore.ingest.names import find_roles, under, with_head
+from rolloutstore.ingest.contract import COLUMN, NOTHING, VALUE, Contract, Rule, common_dtype
+from rolloutstore.ingest.names import find_roles, must_equal_steps, under, with_head
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.report import Notes
 from rolloutstore.ingest.rows import is_near
@@ -121,7 +121,7 @@ def _column(key: str, role: str | None, cases: list[_Case], options: Options, no
     if role == "action":
         size = _majority((count, case.episodes) for count, case in rows)
         if _majority((abs(count - size) <= 1, case.episodes) for count, case in rows):
-            outlasts = any(count == size > case.steps for count, case in rows)
+            outlasts = any(abs(count - size) <= 1 and min(count, size) > case.steps for count, case in rows)
             plans = (size - 1, size, size + 1) if outlasts else (size,)
     final = final and not must_equal_steps(role)
     return Rule(COLUMN, "", role, dtype, shape, final=final, history=history, plans=plans)

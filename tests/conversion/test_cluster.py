@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 from conversion.sources import assert_holds, convert, make_episodes, save_npzs, segment_bytes
 from distributed import Client, LocalCluster, WorkerPlugin
@@ -39,6 +40,9 @@ def test_a_worker_killed_mid_run_changes_nothing(src, tmp_path):
         LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path / "dask", **settings) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        listening = [c for process in family for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
         client.register_plugin(KillOneWorker())
         store = convert(src, scheduler=cluster.scheduler_address)
     assert marker.exists()

@@ -283,3 +283,11 @@ def test_a_flipped_bit_in_an_npz_is_found(src):
     data[100_000] ^= 1
     (src / "a.npz").write_bytes(data)
     refusal(src, "a.npz", "corrupt")
+
+
+def test_damage_found_at_the_end_of_a_long_array_is_not_skipped(src):
+    np.savez(src / "a.npz", obs=np.zeros((100, 100_000), "u1"), done=np.arange(100) % 10 == 9)
+    data = bytearray((src / "a.npz").read_bytes())
+    data[5_000] ^= 1
+    (src / "a.npz").write_bytes(data)
+    refusal(src, "a.npz", "corrupt", "cannot be skipped", on_error="skip")

@@ -65,6 +65,7 @@ LAYOUTS = {
     "episodes of lists": ([{k: list(v) for k, v in e.items()} for e in FINAL], FINAL),
     "episodes of steps": ([steps_of([episode]) for episode in EPISODES], EPISODES),
     "episodes with a list of steps": ([{"steps": steps_of([e]), "won": True} for e in EPISODES], EPISODES),
+    "steps, then a final observation": ([[*steps_of([e]), {"obs": e["obs"][-1]}] for e in FINAL], FINAL),
     "episodes of tuples": ([tuples([e], "obs action reward next_obs done") for e in CHAINED], CHAINED),
     "steps": (steps_of(CHAINED), CHAINED),
     "steps without rewards": (without(steps_of(CHAINED), "reward"), without(CHAINED, "reward")),
@@ -128,7 +129,9 @@ def test_rows_that_look_like_a_second_time_axis_are_steps(src, obs, action, as_s
 
 def test_uncut_action_plans_are_cut_and_tell_the_alignment(src):
     truth = with_flag(make_episodes((20, 7, 3)), "terminated")
-    plans = [np.concatenate([e["action"], np.ones((21 - len(e["action"]), 2), "f4")]) for e in truth]
+    plans = [
+        np.concatenate([e["action"], np.ones((extra, 2), "f4")]) for e, extra in zip(truth, (0, 14, 18), strict=True)
+    ]
     store = convert(save_npzs(src, [{**e, "action": plan} for e, plan in zip(truth, plans, strict=True)]))
     assert_holds(store, truth)
     assert store.alignment == "action_first"

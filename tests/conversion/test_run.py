@@ -24,6 +24,7 @@ from conversion.sources import (
 )
 
 import rolloutstore as rs
+from rolloutstore.format.disk import storage_errors
 from rolloutstore.ingest.compare import compare_with_source
 from rolloutstore.store.builder import SegmentBuilder
 
@@ -60,7 +61,7 @@ def test_a_full_disk_resumes_to_the_same_store(mixed, out, monkeypatch, segments
     finish, calls = SegmentBuilder.finish, iter(range(99))
 
     def fill_up(builder):
-        with builder._writing():
+        with storage_errors("write"):
             if next(calls) == segments:
                 raise OSError(errno.ENOSPC, "No space left on device")
         return finish(builder)
