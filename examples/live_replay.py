@@ -67,7 +67,7 @@ def td_errors(network: QNetwork, target: QNetwork, batch: dict[str, Tensor]) -> 
 
 
 def learn(path: Path, network: QNetwork, updates: int) -> None:
-    fields = {
+    fields: dict[str, Any] = {
         "obs": "obs",
         "action": "action",
         "state": rs.Field("state", rows=1),

@@ -61,6 +61,15 @@ def check(episode: rs.Episode) -> tuple[int, int, int]:
     return key
 
 
+def wait_for_commits(acknowledged: Any, count: int) -> None:
+    """Or on a busy machine most writers would die before they had anything to lose."""
+    wanted, deadline = sum(acknowledged) + count, time.monotonic() + 120
+    while sum(acknowledged) < wanted:
+        if time.monotonic() > deadline:
+            raise SystemExit("FAIL: the writers hang")
+        time.sleep(0.005)
+
+
 def kill(path: Path, kills: int, writers: int, rng: random.Random) -> tuple[list[int], int, int]:
     """Returns the commits acknowledged by each life, the kills inside commit(), and those of the maintainer."""
     acknowledged, committing = (CONTEXT.RawArray("q", 2 * (kills + writers) + 100) for _ in range(2))
@@ -83,7 +92,8 @@ def kill(path: Path, kills: int, writers: int, rng: random.Random) -> tuple[list
     try:
         store = rs.wait_for(path, timeout=60)
         for _ in range(kills - writers):
-            time.sleep(rng.uniform(0, 0.12))
+            wait_for_commits(acknowledged, 4)
+            time.sleep(rng.uniform(0, 0.03))
             for place in [rng.randint(1, writers)] + [0] * (rng.random() < 0.1):
                 stop(running[place])
                 running[place] = start(place)

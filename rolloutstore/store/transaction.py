@@ -136,6 +136,7 @@ def create_store(root: Path, **fields: Any) -> Manifest:
         with store_lock(root):
             if not (root / MANIFEST).exists():
                 _check_destination(root)
+                disk.sync(root)  # the lock file first: it is how a half-made store is known for one
                 disk.make_directory(root / SEGMENTS)
                 write_manifest(root, Manifest(uuid.uuid4().hex, **fields))
             return read_manifest(root)

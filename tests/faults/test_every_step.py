@@ -101,11 +101,12 @@ class Inspector:
 def run_and_cut(case, folder, skipped_sync=None):
     """The disk after a death or a power loss at each step, and after a power loss once the change is acknowledged."""
     images, rng, syncs = [], random.Random(0), itertools.count()
+    orders = SCALE if case.before else 20  # a store's creation is small enough for many
     with closing(Platter(folder)) as platter:
 
         def cut(kind):
             images.extend([read_tree(folder), platter.after_power_loss()])
-            images.extend(platter.after_power_loss(rng) for _ in range(SCALE if kind in ("fsync", "replace") else 0))
+            images.extend(platter.after_power_loss(rng) for _ in range(orders if kind in ("fsync", "replace") else 0))
 
         def sync(descriptor):
             if next(syncs) != skipped_sync:

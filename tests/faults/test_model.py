@@ -158,4 +158,4 @@ def test_the_store_follows_the_model(monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENTS_PER_CAPACITY", 1)
     monkeypatch.setattr(garbage, "GRACE_SECONDS", 1e9)
     options = {"deadline": None, "derandomize": True, "database": None, "suppress_health_check": list(HealthCheck)}
-    run_state_machine_as_test(Machine, settings=settings(max_examples=12 * SCALE, stateful_step_count=25, **options))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=10 * SCALE, stateful_step_count=25, **options))

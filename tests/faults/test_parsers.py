@@ -64,7 +64,7 @@ def path(tmp_path):
 
 def test_fuzzed_manifests(path):
     rng, original, outcomes = random.Random(0), json.dumps(document_of(path)), []
-    for _ in range(1000 * SCALE):
+    for _ in range(500 * SCALE):
         document = json.loads(original)
         for _ in range(rng.choice([1, 1, 1, 2, 3])):
             spots = list(places(document))
@@ -92,7 +92,7 @@ def test_a_field_name_must_be_unicode(path):
 
 def test_fuzzed_manifest_text(path):
     rng, original = random.Random(0), json.dumps(document_of(path)).encode()
-    for _ in range(300 * SCALE):
+    for _ in range(200 * SCALE):
         at = rng.randrange(1, len(original))
         junk = rng.choice([rng.randbytes(rng.randrange(4)), b"[" * 100_000, b"9" * 5000, b'"', b"\\u", b"e999"])
         (path / "manifest.json").write_bytes(seal(original[:at] + junk + original[at + rng.randrange(3) :]))

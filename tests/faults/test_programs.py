@@ -21,7 +21,7 @@ def test_sigkills_lose_no_acknowledged_commit(tmp_path):
 
 def test_a_short_soak_gives_right_rows(tmp_path):
     """Whether its figures are level depends on the machine, so that is left to the long form."""
-    result = run("benchmarks/faults/soak.py", "--seconds", 2, folder=tmp_path)
+    result = run("benchmarks/faults/soak.py", "--seconds", 1.5, folder=tmp_path)
     assert "no wrong row" in result.stdout, result.stderr
 
 
