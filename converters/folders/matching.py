@@ -16,6 +16,7 @@ from rolloutstore.ingest.protocol import Reading, Source
 from rolloutstore.ingest.rows import is_near
 
 _PEEKS = 3
+_NO_FRAMES = "it has no frames, though the files like it have. If they are only previews, `drop` 'image'."
 _Members = list[tuple[Key, FileUnit]]
 _Groups = dict[Key, list[Shot]]
 
@@ -134,7 +135,7 @@ class Matcher:
         paired = []
         for (_, unit), key in zip(members, keys, strict=True):
             if key is None:
-                paired.append(replace(unit, fault="it has no frames, though the files like it have."))
+                paired.append(replace(unit, fault=_NO_FRAMES))
             else:
                 shots = tuple(self.shots.pop(shot.key) for shot in groups[key])
                 paired.append(replace(unit, shots=shots, is_task=is_task))

@@ -53,9 +53,8 @@ def _with_tasks(units: list[FileUnit]) -> list[FileUnit]:
     names = Counter(unit.name for unit in units)
     tasks = [unit for unit in units if unit.is_task] or [unit for unit in units if not unit.incidental]
     numbers = {unit.name: words.numbers(words.stem(unit.name))[-1:] or words.numbers(unit.name)[-1:] for unit in tasks}
-    are_ids = len(set(numbers.values())) == len(tasks) and all(
-        n and n[0] % 1 == 0 < 2**63 - n[0] for n in numbers.values()
-    )
+    ids = {found for found in numbers.values() if found and isinstance(found[0], int) and found[0] < 2**63}
+    are_ids = len(ids) == len(tasks)
     result = []
     for unit in units:
         name = unit.name if names[unit.name] == 1 or unit.bundle is None else unit.bundle.paths[0]

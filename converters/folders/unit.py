@@ -47,7 +47,7 @@ class FileUnit:
     def episodes(self, reading: Reading) -> list[SourceEpisode]:
         path = reading.source.root / self.name
         with blaming(path):
-            if self.fault:
+            if self.fault and not reading.options.drops("image"):
                 raise SourceError(self.fault)
             if self.bundle is None:
                 return [frames.alone(self.shots[0], reading)]

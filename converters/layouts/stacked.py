@@ -184,11 +184,8 @@ def _stated_lengths(
     named = [key for key in given if folded(key) not in markers.EPISODE_IDS] if isinstance(given, list) else []
     # Flat arrays can have such columns too: a mask of legal actions, or each step's episode length.
     shallow = [key for key, array in core.items() if array.ndim == 1]
-    if (
-        steps < 2
-        or (shallow and len(core) - len(shallow) < 2)
-        or max(array.ndim for array in core.values()) < 3 - (not shallow)
-    ):
+    deepest = max(array.ndim for array in core.values())
+    if steps < 2 or (shallow and (len(core) - len(shallow) < 2 or deepest < 3)):
         return None, ()
     masks = () if shallow else markers.MASKS
     for key in named + markers.find(table, markers.LENGTHS + masks, reading):
@@ -204,7 +201,7 @@ def _stated_lengths(
         if lengths is None:
             continue
         if not 0 <= lengths.min() <= lengths.max() <= steps:
-            if max(array.ndim for array in core.values()) < 3:
+            if deepest < 3:
                 continue
             raise SourceError(f"{key!r} gives {lengths.max()} steps, but the arrays have room for {steps}.")
         if (lengths < steps).any():

@@ -107,6 +107,10 @@ def _convert(
     notes.leave_files(findings.bystanders, "they hold no episodes like the other files'")
     loose = [p for p in listing.loose if p not in findings.used and os.path.dirname(p) not in findings.used]
     notes.leave_files([os.path.relpath(p, source.root) for p in loose if is_first], "no rows belong to these frames")
+    # A log given by itself is listed without the frames that it names.
+    size = listing.size + sum(
+        folder_bytes(Path(used)) for used in findings.used if source.root != path and not options.frames
+    )
     state = (manifest.conversion if manifest else None) or {}
     plan = make_plan(source, findings, journal, notes, skip, None if is_first else state.get("segment_bytes"))
     if plan.alignment and not options.alignment:
@@ -120,7 +124,7 @@ def _convert(
         list(notes.guesses),
         list(notes.left_out),
         list(notes.skipped),
-        listing.size,
+        size,
         estimated_bytes(source, journal.contract, plan, skip) if dry_run else None,
     )
     say(report, flush=True)
@@ -140,7 +144,7 @@ def _convert(
         raise
     store = open_store(root)
     lines = section("Skipped", journal.skipped, len(journal.skipped)) if journal.skipped != report.skipped else []
-    lines.append(summary(len(store), store.num_steps, run.added, listing.size, folder_bytes(root)))
+    lines.append(summary(len(store), store.num_steps, run.added, size, folder_bytes(root)))
     say("\n".join(lines), flush=True)
     if journal.skipped and not progress:
         warnings.warn(f"The conversion skipped:\n{listed(journal.skipped)}", RolloutStoreWarning, stacklevel=3)

@@ -54,16 +54,15 @@ def make_plan(
 ) -> Plan:
     """Also queues the plan's episodes in `journal`. A resumed run passes the `segment_bytes` it began with."""
     options = source.options
-    wanted = {}
+    wanted, short = {}, 0
     counts: Counter[Signature] = Counter()
     for unit, found in findings.data:
         held = set(from_runs(journal.entries[unit.name].held)) if unit.name in journal.entries else ()
         indices = [i for i, s in enumerate(found.signatures) if i not in held and s.length >= options.min_length]
         counts.update(found.signatures[index] for index in indices)
         wanted[unit.name] = to_runs(indices)
-        short = len(found.signatures) - len(held) - len(indices)
-        counts[Signature(0, (), None)] += short
-    if short := counts.pop(Signature(0, (), None), 0):
+        short += len(found.signatures) - len(held) - len(indices)
+    if short:
         notes.leave_out(f"{counted(short, 'episode')}: shorter than `min_length`, which is {options.min_length}")
     is_new = not journal.contract.rules
     if counts:

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,17 +42,18 @@ class Workers:
             yield (function(*task) for task in tasks)
             return
         pending: deque[Future[_T]] = deque()
-        with ExitStack() as stack:
-            executor = self.executor or stack.enter_context(_local_pool(count))
-            window = _REMOTE_WINDOW if self.executor else 4 * count
-            try:
-                yield _in_order(executor, function, tasks, pending, window)
-            except BrokenExecutor as error:
-                raise StorageError(
-                    "A worker process died, most likely for lack of memory. Run the same command again to resume, "
-                    "with fewer `workers` if it happens again."
-                ) from error
-            finally:
+        executor = self.executor or _local_pool(count)
+        try:
+            yield _in_order(executor, function, tasks, pending, _REMOTE_WINDOW if self.executor else 4 * count)
+        except BrokenExecutor as error:
+            raise StorageError(
+                "A worker process died, most likely for lack of memory. Run the same command again to resume, "
+                "with fewer `workers` if it happens again."
+            ) from error
+        finally:
+            if self.executor is None:
+                executor.shutdown(cancel_futures=True)
+            else:
                 wait([future for future in pending if not future.cancel()])
 
 

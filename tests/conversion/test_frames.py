@@ -261,3 +261,15 @@ def test_strides_and_times_are_no_holes(src, numbers):
     for number, frame in zip(numbers, FILMED[0]["obs"], strict=False):
         Image.fromarray(frame).save(src / f"t_{number}.png")
     assert_holds(convert(src), [{"obs": FILMED[0]["obs"][:4]}])
+
+
+def test_previews_of_some_episodes_are_refused_until_dropped(src):
+    truth = make_episodes()
+    for index, episode in enumerate(truth):
+        np.savez(src / f"rollout_{index}.npz", **episode)
+    for index in (0, 1):
+        save_gif(src / f"videos/{index}.gif", pictures(RNG, 3))
+    refusal(src, "3 frames for 9 rows", "rollout_2.npz", "drop")
+    store = convert(src, drop="image")
+    assert_holds(store, truth)
+    assert "image" not in store.schema

@@ -97,6 +97,14 @@ def test_a_killed_run_leaves_no_worker_and_resumes(mixed, out):
     assert segment_bytes(store) == segment_bytes(convert(mixed))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are processes only on Linux")
+def test_a_worker_that_dies_gives_a_clear_error_and_the_run_resumes(mixed, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(SegmentBuilder, "finish", lambda builder: os._exit(1))
+        refusal(mixed, "worker process died", error=rs.StorageError, dst=out, workers=2)
+    assert_holds(convert(mixed, out, workers=2), EPISODES)
+
+
 def test_a_grown_source_appends_only_what_is_new(src, out):
     first = convert(save_npzs(src, EPISODES[:3], first=5), out)
     before = segment_bytes(first)
