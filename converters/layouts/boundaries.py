@@ -102,7 +102,19 @@ class _Finder:
         for key in markers.find(self.table, markers.EPISODE_IDS, self.reading):
             if (ids := self.per_step(key)) is not None:
                 return Boundaries(self._changes(key, ids))
-        return Boundaries(self._flags())
+        return Boundaries(np.concatenate([self._flags(), self._seam()]))
+
+    def _seam(self) -> _Cuts:
+        """In a ring buffer that has wrapped round, the oldest row follows the newest."""
+        if markers.find(self.table, markers.CAPACITIES, self.reading):
+            for key in markers.find(self.table, markers.CURSORS, self.reading):
+                cursor = self.table[key]
+                if not isinstance(cursor, np.ndarray) or cursor.ndim or cursor.dtype.kind not in "iu":
+                    continue
+                if 0 < int(cursor) < self.steps:
+                    self.reading.guess(f"an episode also ends at {key!r}, where a full buffer's newest row is")
+                    return np.array([cursor], np.int64)
+        return np.zeros(0, np.int64)
 
     def _offsets(self, key: str, lengths: bool, told: bool = False) -> Boundaries | None:
         values = self.vector(key)

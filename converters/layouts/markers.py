@@ -20,7 +20,9 @@ LENGTHS = _spellings("lengths length lens len", "lengths", "length", "lens", "se
 EPISODE_IDS = _spellings("- id ids index idx number num no", "episodes", "epsid", starts=_EPISODE[:6])
 MASKS = ("mask", "masks", "valid", "valids", "filled", "attentionmask")
 STEP_COUNTERS = ("step", "steps", "timestep", "timesteps", "stepindex", "stepidx", "frameindex", "t")
-FILL_LEVELS = (*LENGTHS, "size", "currentsize", "crtsize", "numinbuffer", "ptr", "pos", "position", "top", "idx")
+CURSORS = ("ptr", "pos", "position", "top")
+CAPACITIES = ("full", "capacity", "buffersize", "maxsize", "size")
+FILL_LEVELS = (*LENGTHS, "size", "currentsize", "crtsize", "numinbuffer", *CURSORS, "idx")
 
 
 def _bare(key: str) -> str:

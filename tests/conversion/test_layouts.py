@@ -274,3 +274,8 @@ def test_a_file_for_each_column(src, name):
         for key, rows in episode.items():
             np.save(made(src / name.format(n=n, key=key)), rows)
     assert_holds(convert(src), truth)
+
+
+def test_no_episode_crosses_the_seam_of_a_full_ring_buffer(src):
+    np.savez(src / "a.npz", **joined(EPISODES), done=ROWS == 8, ptr=23, max_size=34)
+    assert_holds(convert(src), EPISODES)
