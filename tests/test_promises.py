@@ -1,0 +1,130 @@
+"""What a release promises: its programs keep working, and its stores keep opening."""
+
+import importlib
+import inspect
+import shutil
+import subprocess
+import sys
+from functools import cached_property
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from core_data import same_bits
+
+import rolloutstore as rs
+from rolloutstore.cli.main import COMMANDS, main
+
+DATA = Path(__file__).parent / "data"
+PUBLIC_MODULES = ["rolloutstore", "rolloutstore.compat", "rolloutstore.gym", "rolloutstore.ingest.protocol"]
+PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__array__"}
+
+
+def describe_function(name, function):
+    """A line for each parameter, so that a new option only adds a line."""
+    yield f"{name}()"
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name not in ("self", "cls"):
+            place = "" if parameter.kind >= parameter.KEYWORD_ONLY else f"{position}: "
+            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
+
+
+def describe_class(name, kind):
+    if issubclass(kind, BaseException):
+        yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-3])
+        return
+    own = {
+        key: value
+        for base in kind.__mro__[::-1]
+        if "rolloutstore" in base.__module__
+        for key, value in vars(base).items()
+    }
+    if "__init__" in own and kind not in (rs.Store, rs.Episode):  # users get those, and never make them
+        yield from describe_function(name, kind)
+    yield from (f"{name}.{field}" for field in own.get("__dataclass_fields__", ()))
+    for key, value in own.items():
+        if isinstance(value, property | cached_property) and not key.startswith("_"):
+            yield f"{name}.{key}"
+        elif inspect.isroutine(value) and (key in PROTOCOLS or not key.startswith("_")):
+            yield from describe_function(f"{name}.{key}", getattr(kind, key))
+
+
+def public_api():
+    from rolloutstore.format.schema import Column
+    from rolloutstore.store.episode import LazyRows
+    from rolloutstore.store.open_episode import OpenEpisode
+
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        for key in module.__all__:
+            value, name = getattr(module, key), f"{module.__name__}.{key}"
+            yield name
+            yield from (describe_class if inspect.isclass(value) else describe_function)(name, value)
+    for name, kind in {
+        "store.schema[name]": Column,
+        "episode[name]": LazyRows,
+        "writer.episode()": OpenEpisode,
+    }.items():
+        yield from (line for line in describe_class(name, kind) if line.startswith(f"{name}."))
+    for name in COMMANDS:
+        for position, parameter in enumerate(main.get_command(None, name).params):
+            if isinstance(parameter, click.Argument):
+                yield f"$ rolloutstore {name} {position}: {parameter.name}"
+            else:
+                yield from (f"$ rolloutstore {name} {flag}" for flag in parameter.opts + parameter.secondary_opts)
+
+
+def test_public_names_signatures_and_flags_are_pinned():
+    pinned, found = set((DATA / "public_api.txt").read_text().splitlines()), set(public_api())
+    assert sorted(pinned - found) == [], "a released name, argument or flag has changed"
+    assert sorted(found - pinned) == [], "add these to public_api.txt only if they can stay for ever"
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_every_help_has_an_example(command):
+    result = CliRunner().invoke(main, [*command, "--help"])
+    assert result.exit_code == 0 and " ".join(["rolloutstore", *command]) in result.output.partition("Example")[2]
+
+
+def test_the_version_names_the_kernel(monkeypatch):
+    monkeypatch.setenv("ROLLOUTSTORE_KERNEL", "portable")
+    printed = subprocess.check_output([sys.executable, "-m", "rolloutstore", "--version"], text=True)
+    assert printed == f"rolloutstore {rs.__version__} (C kernel, portable)\n"
+
+
+def version_1_episode(number):
+    """What data/version-1.rollouts holds. `obs` begins with two rows of history."""
+    steps = 2 + number
+    return {
+        "obs": ((np.arange(steps + 3)[:, None] + np.arange(1024) // 100 + number) % 256)
+        .astype("u1")
+        .reshape(-1, 32, 32),
+        "state/joints": np.arange(2.0 * steps + 2, dtype="f4").reshape(-1, 2) / 7,
+        "action": np.arange(steps) - number,
+        "reward": np.where(np.arange(steps) == 1, np.nan, 0.1 * number),
+        "terminated": np.arange(steps) == steps - 1,
+        "note": np.array([f"é {t}" for t in range(steps)], object),
+    }
+
+
+def test_a_store_of_format_version_1_opens_whole_and_takes_more(tmp_path, kernel):
+    """Its segments are lz4, zstd and raw. Episode 0 was evicted, and episode 3 came after `mu` was added."""
+    store = rs.open(shutil.copytree(DATA / "version-1.rollouts", tmp_path / "s"))
+    store.verify()
+    assert (store.episodes["id"].to_pylist(), store.alignment, store.attrs) == ([1, 2, 3], "obs_first", {"env": "tiny"})
+    for episode in store:
+        want = version_1_episode(episode.id)
+        assert same_bits(episode.history("obs"), want["obs"][:2]) and same_bits(episode["obs"], want.pop("obs")[2:])
+        assert list(episode["note"]) == list(want.pop("note"))
+        assert all(same_bits(episode[name], rows) for name, rows in want.items())
+        assert (episode.source, episode.meta["task"], episode.meta["goal"].tolist()) == (
+            f"run {episode.id}",
+            "reach",
+            [episode.id, 1],
+        )
+        assert "mu" not in episode if episode.id == 3 else same_bits(episode["mu"], (want["action"] / 2).astype("f2"))
+    more = version_1_episode(4)
+    with rs.Writer(store.path) as writer:
+        writer.add({**more, "obs": more["obs"][2:]}, history={"obs": more["obs"][:2]})
+    assert same_bits(store.refresh().by_id(4)["reward"], more["reward"])
