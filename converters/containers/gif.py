@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.containers.images import open_image
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
 from rolloutstore.ingest.protocol import Reading
 from rolloutstore.ingest.rows import LazyRows, blaming, from_file
+
+from .images import open_image
 
 _TICK = 10  # a GIF keeps durations in hundredths of a second
 

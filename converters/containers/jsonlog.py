@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rolloutstore.converters.containers.streams import also_compressed
-from rolloutstore.converters.containers.text import read_text
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import MAX_DEPTH
 from rolloutstore.ingest.protocol import Container
+
+from .streams import also_compressed
+from .text import read_text
 
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/|(?<![^\n])[ \t]*#[^\n]*", re.DOTALL)

@@ -13,12 +13,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.containers.rebuild import load_pickle
-from rolloutstore.converters.containers.streams import also_compressed, decompressed, read_exactly
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Container, Unstorable
 from rolloutstore.ingest.rows import BLOCK_BYTES, FileError, LateDamageError, from_file
+
+from .rebuild import load_pickle
+from .streams import also_compressed, decompressed, read_exactly
 
 _MAX_HEADER_BYTES = 1 << 20
 _Reader = Callable[[int, int], bytes]  # offset and size to bytes

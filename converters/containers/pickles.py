@@ -10,13 +10,14 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from rolloutstore.converters.containers import tensors
-from rolloutstore.converters.containers.inert import Call, InertUnpickler
-from rolloutstore.converters.containers.rebuild import dtype_of, rebuild, text
-from rolloutstore.converters.containers.streams import also_compressed, decompressed, read_exactly
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size
 from rolloutstore.ingest.protocol import Container
+
+from . import tensors
+from .inert import Call, InertUnpickler
+from .rebuild import dtype_of, rebuild, text
+from .streams import also_compressed, decompressed, read_exactly
 
 
 class _IsJoblib(Exception):

@@ -7,11 +7,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.containers import tensors
-from rolloutstore.converters.containers.inert import Call, InertUnpickler
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Unstorable
+
+from . import tensors
+from .inert import Call, InertUnpickler
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _ITEM_BYTES = 64  # about what an item of a list costs once it is a Python object

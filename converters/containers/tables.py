@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.converters.containers.cells import is_missing, is_number, parse_column
-from rolloutstore.converters.containers.streams import also_compressed
-from rolloutstore.converters.containers.text import read_text
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import Container, Unstorable
+
+from .cells import is_missing, is_number, parse_column
+from .streams import also_compressed
+from .text import read_text
 
 _DELIMITERS = "\t;,| "
 _SAMPLE_ROWS = 200

@@ -6,11 +6,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from rolloutstore.converters.containers.inert import InertUnpickler, Stored
-from rolloutstore.converters.containers.streams import read_exactly
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_decoded_size
 from rolloutstore.ingest.protocol import Unstorable
+
+from .inert import InertUnpickler, Stored
+from .streams import read_exactly
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 

@@ -3,8 +3,9 @@
 import codecs
 from pathlib import Path
 
-from rolloutstore.converters.containers.streams import decompressed
 from rolloutstore.errors import SourceError
+
+from .streams import decompressed
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rolloutstore.converters.containers import hdf5, npy, pickles
-from rolloutstore.converters.containers.streams import decompressed
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import Container
+
+from . import hdf5, npy, pickles
+from .streams import decompressed
 
 # A folder's other files are left alone: `rollout_7.npz.tmp` is no episode yet.
 _LIKELY = re.compile(r"[^.]*|.*\.(\d+|dat|data|bin|sav|save|dump|buf|gz|bz2|xz|z)", re.IGNORECASE)

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
-from rolloutstore.converters.layouts.exported import VERSION, Placed
 from rolloutstore.format.schema import Column, dtype_name
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.store.exporting import Export
+
+from ..layouts.exported import VERSION, Placed
 
 # What a zip member, a Zarr folder or an HDF5 link should not be called.
 _UNSAFE = re.compile(r'^\.|^__|^$|[\x00-\x1f\x7f\\:*?"<>|]|^zarr\.json$|\.npy$')

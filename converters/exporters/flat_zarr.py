@@ -9,10 +9,11 @@ import zarr
 from numcodecs import Blosc
 from numpy.typing import NDArray
 
-from rolloutstore.converters.exporters.description import Description
-from rolloutstore.converters.layouts.exported import ENDS, STEPS_GROUP
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.store.exporting import Export
+
+from ..layouts.exported import ENDS, STEPS_GROUP
+from .description import Description
 
 _CHUNK_BYTES = 1 << 20
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.converters.exporters.description import Description
-from rolloutstore.converters.exporters.minari_spaces import space
 from rolloutstore.errors import SchemaError, missing_extra
 from rolloutstore.ingest.names import find_roles, with_head
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.store.episode import Episode, LazyRows
 from rolloutstore.store.exporting import Export
+
+from .description import Description
+from .minari_spaces import space
 
 # The first that can hold frames as they are. Earlier ones would take them for JPEG files.
 _MINARI_VERSION = "0.5.4"

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.exporters.description import Description
 from rolloutstore.errors import ArgumentError
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.store.episode import LazyRows
 from rolloutstore.store.exporting import Export
+
+from .description import Description
 
 _COMMENT_BYTES = 0xFFFF
 

@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from rolloutstore.converters.exporters.description import Description
-from rolloutstore.converters.layouts.exported import STEP
 from rolloutstore.format.arrow import to_arrow
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.kernel.source import Indices
 from rolloutstore.store.builder import slices
 from rolloutstore.store.exporting import Export
+
+from ..layouts.exported import STEP
+from .description import Description
 
 _EPISODE = "_episode"
 

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from rolloutstore.converters.folders import words
 from rolloutstore.ingest.names import natural_key, usual_role
+
+from . import words
 
 _Tokens = tuple[str, ...]
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from rolloutstore.converters.folders import words
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.rows import blaming
+
+from . import words
 
 
 @dataclass(frozen=True)

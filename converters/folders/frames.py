@@ -5,16 +5,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from rolloutstore.converters.containers.gif import gif_rows
-from rolloutstore.converters.containers.images import frame_rows
-from rolloutstore.converters.folders.clips import Clip, Shot, check_consecutive, frame_numbers
-from rolloutstore.converters.layouts import markers
-from rolloutstore.converters.layouts.flat import split_rows
-from rolloutstore.converters.layouts.tree import ARRAYS, unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import folded
 from rolloutstore.ingest.protocol import Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import Array, blaming, whole
+
+from ..containers.gif import gif_rows
+from ..containers.images import frame_rows
+from ..layouts import markers
+from ..layouts.flat import split_rows
+from ..layouts.tree import ARRAYS, unused
+from .clips import Clip, Shot, check_consecutive, frame_numbers
 
 _COUNTERS = ("fr", "frame", "frameid", "frameidx", "frameindex", "framenumber", "framenum", "frameno")
 

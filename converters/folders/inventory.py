@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rolloutstore.converters.containers import images, unlabelled
-from rolloutstore.converters.folders import words
-from rolloutstore.converters.folders.clips import Clip, Shot, sequences
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.protocol import Source, is_store
 from rolloutstore.ingest.rows import blaming
+
+from ..containers import images, unlabelled
+from . import words
+from .clips import Clip, Shot, sequences
 
 _LITTER = re.compile(
     r"\..*|~\$.*|.*~|__MACOSX|__pycache__|(eh)?thumbs\.db|desktop\.ini|Icon\r|lost\+found|@eaDir"

@@ -4,16 +4,17 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rolloutstore.converters.folders import frames, words
-from rolloutstore.converters.folders.clips import Shot
-from rolloutstore.converters.folders.inventory import Key
-from rolloutstore.converters.folders.merging import read_bundle
-from rolloutstore.converters.folders.named_frames import path_columns
-from rolloutstore.converters.folders.unit import FileUnit
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import name_pattern, natural_key
 from rolloutstore.ingest.protocol import Reading, Source
 from rolloutstore.ingest.rows import is_near
+
+from . import frames, words
+from .clips import Shot
+from .inventory import Key
+from .merging import read_bundle
+from .named_frames import path_columns
+from .unit import FileUnit
 
 _PEEKS = 3
 _NO_FRAMES = "it has no frames, though the files like it have. If they are only previews, `drop` 'image'."

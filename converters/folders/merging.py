@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from rolloutstore.converters.folders import words
-from rolloutstore.converters.folders.bundles import Bundle
-from rolloutstore.converters.layouts import records
-from rolloutstore.converters.layouts.cut import cut, cut_table, table_of, unwrapped
-from rolloutstore.converters.layouts.exported import exported_episodes
-from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
-from rolloutstore.converters.layouts.tree import Table, flatten, settled, unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import usual_role
 from rolloutstore.ingest.protocol import Attribute, Reading, SourceEpisode
 from rolloutstore.ingest.rows import blaming, is_near
+
+from ..layouts import records
+from ..layouts.cut import cut, cut_table, table_of, unwrapped
+from ..layouts.exported import exported_episodes
+from ..layouts.steps import episode_of, share, step_count, timed_arrays
+from ..layouts.tree import Table, flatten, settled, unused
+from . import words
+from .bundles import Bundle
 
 
 class _Part(NamedTuple):

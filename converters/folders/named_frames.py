@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rolloutstore.converters.containers import images
-from rolloutstore.converters.folders import words
-from rolloutstore.converters.folders.clips import Shot
-from rolloutstore.converters.folders.frames import frame_names
-from rolloutstore.converters.layouts.tree import unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import Reading, SourceEpisode
+
+from ..containers import images
+from ..layouts.tree import unused
+from . import words
+from .clips import Shot
+from .frames import frame_names
 
 
 def path_columns(episode: SourceEpisode, reading: Reading) -> list[str]:

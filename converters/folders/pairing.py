@@ -4,14 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from rolloutstore.converters.folders import words
-from rolloutstore.converters.folders.bundles import bundles, whole_folder
-from rolloutstore.converters.folders.inventory import take_inventory
-from rolloutstore.converters.folders.matching import Matcher
-from rolloutstore.converters.folders.unit import FileUnit
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.protocol import Layout, Listing, Source
+
+from . import words
+from .bundles import bundles, whole_folder
+from .inventory import take_inventory
+from .matching import Matcher
+from .unit import FileUnit
 
 
 def find(source: Source, start: Path, destination: Path) -> Listing:

@@ -7,19 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from rolloutstore.converters.folders import frames, words
-from rolloutstore.converters.folders.bundles import Bundle
-from rolloutstore.converters.folders.clips import Shot
-from rolloutstore.converters.folders.inventory import files_under
-from rolloutstore.converters.folders.merging import read_bundle
-from rolloutstore.converters.folders.named_frames import attach_named, path_columns
-from rolloutstore.converters.layouts.exported import ExportedEpisode
-from rolloutstore.converters.layouts.tree import ARRAYS
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import folded
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.ingest.protocol import Attribute, Reading, Source, SourceEpisode
 from rolloutstore.ingest.rows import blaming
+
+from ..layouts.exported import ExportedEpisode
+from ..layouts.tree import ARRAYS
+from . import frames, words
+from .bundles import Bundle
+from .clips import Shot
+from .inventory import files_under
+from .merging import read_bundle
+from .named_frames import attach_named, path_columns
 
 # How the world-models collector files its rollouts, whose frame in row t comes after action t.
 _ACTION_FIRST = re.compile(r"(.*/)?thread_\d+/rollout_\d+\.npz")

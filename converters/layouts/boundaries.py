@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.layouts import markers
-from rolloutstore.converters.layouts.tree import ARRAYS, Table
 from rolloutstore.errors import SourceError, unknown_column
 from rolloutstore.ingest.names import folded, with_head
 from rolloutstore.ingest.protocol import Reading
 from rolloutstore.ingest.rows import Array, blocks, span, whole
+
+from . import markers
+from .tree import ARRAYS, Table
 
 _WAY_OUT = "Set `boundaries` to the column that ends episodes, or to 'file' if this is one episode."
 _Cuts = NDArray[np.int64]  # the rows that start a new episode

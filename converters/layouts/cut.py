@@ -4,17 +4,18 @@ import re
 from collections import Counter
 from typing import Any
 
-from rolloutstore.converters.layouts import markers, records
-from rolloutstore.converters.layouts.flat import cut_flat
-from rolloutstore.converters.layouts.stacked import cut_ragged, cut_stacked
-from rolloutstore.converters.layouts.steps import episode_of, labelled, share, step_count
-from rolloutstore.converters.layouts.tree import ARRAYS, Table, flatten, is_tuple, outline, plain, unused
-from rolloutstore.converters.layouts.tuples import name_fields
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.names import name_pattern, natural_key
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import whole
+
+from . import markers, records
+from .flat import cut_flat
+from .stacked import cut_ragged, cut_stacked
+from .steps import episode_of, labelled, share, step_count
+from .tree import ARRAYS, Table, flatten, is_tuple, outline, plain, unused
+from .tuples import name_fields
 
 _EPISODE_NAME = re.compile(r"(ep|traj|demo|rollout|run|trial|path|seq)[a-z_\- ]*#", re.IGNORECASE)
 _Parts = list[tuple[str, Any]]

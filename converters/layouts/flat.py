@@ -4,14 +4,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from rolloutstore.converters.layouts import markers
-from rolloutstore.converters.layouts.boundaries import find_boundaries
-from rolloutstore.converters.layouts.steps import episode_of, share, step_count, timed_arrays
-from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS, find_roles
 from rolloutstore.ingest.protocol import Attribute, Reading, SourceEpisode
 from rolloutstore.ingest.rows import Array, blocks, is_near, item, read_ahead, span
+
+from . import markers
+from .boundaries import find_boundaries
+from .steps import episode_of, share, step_count, timed_arrays
+from .tree import ARRAYS, Ragged, Table
 
 
 def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:

@@ -1,8 +1,9 @@
 """The names of arrays that tell where episodes begin and end."""
 
-from rolloutstore.converters.layouts.tree import ARRAYS, Table
 from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.protocol import Reading
+
+from .tree import ARRAYS, Table
 
 KEYWORDS = ("file", "stacked", "time_major")
 _EPISODE = ("episode", "ep", "trajectory", "traj", "rollout", "demo", "eps", "path", "seq")

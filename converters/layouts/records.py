@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.converters.layouts.tree import ARRAYS, MAX_TUPLE, is_tuple, outline, plain
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.protocol import Reading
+
+from .tree import ARRAYS, MAX_TUPLE, is_tuple, outline, plain
 
 _SAMPLE = 16
 _CORE = ("obs", "action", "reward")

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.converters.layouts import markers
-from rolloutstore.converters.layouts.boundaries import is_flag
-from rolloutstore.converters.layouts.flat import cut_flat
-from rolloutstore.converters.layouts.steps import episode_of, labelled, share, step_count, timed_arrays
-from rolloutstore.converters.layouts.tree import ARRAYS, Ragged, Table, flatten, outline
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.protocol import Reading, SourceEpisode
 from rolloutstore.ingest.rows import Array, is_near, item, mapped, read_ahead, span, whole
+
+from . import markers
+from .boundaries import is_flag
+from .flat import cut_flat
+from .steps import episode_of, labelled, share, step_count, timed_arrays
+from .tree import ARRAYS, Ragged, Table, flatten, outline
 
 _LATENTS = ("mu", "mus", "logvar", "logvars", "logsigma", "logstd")
 _CHANNELS = (1, 3, 4)

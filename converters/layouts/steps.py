@@ -4,11 +4,12 @@ from collections import Counter
 
 import numpy as np
 
-from rolloutstore.converters.layouts.tree import ARRAYS, Filled, Ragged, Table, flatten, settled, unused
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import FLAGS, folded, must_equal_steps
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, Reading, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import Array, is_near, item, read_ahead, row_bytes, whole
+
+from .tree import ARRAYS, Filled, Ragged, Table, flatten, settled, unused
 
 _MAX_SHARED_BYTES = 1 << 16
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from rolloutstore.converters.layouts.boundaries import continues, is_flag
-from rolloutstore.converters.layouts.tree import ARRAYS, Table
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import with_head
 from rolloutstore.ingest.protocol import Reading
 from rolloutstore.ingest.rows import span, whole
+
+from .boundaries import continues, is_flag
+from .tree import ARRAYS, Table
 
 _SAMPLE_ROWS = 256
 
