@@ -42,6 +42,7 @@ class Figure(NamedTuple):
 
 FIGURES = [
     Figure("Windows read per second", "rate", least=0.8, settles=False),
+    Figure("Learner's CPU time, % of a core", "cpu", settles=False),  # falls if other programs take the machine
     Figure("Segments", "segments", most=1.25),
     Figure("Disk use with retired files, MB", "disk", most=1.25),
     Figure("Learner's heap, MB", "heap", most=1.1),
@@ -92,7 +93,7 @@ def learn(path: Path, seconds: float, actors: list[Any]) -> tuple[Log, float]:
     sampler, rng = rs.Prioritized(0.9, 0.6), np.random.default_rng(0)
     loader = rs.Loader(windows, 32, sampler=sampler)
     log: Log = defaultdict(list)
-    since = time.monotonic()
+    since, used = time.monotonic(), time.process_time()
     end, full, read = since + seconds, np.inf, 0
     for batch in loader:
         check(batch)
@@ -106,6 +107,7 @@ def learn(path: Path, seconds: float, actors: list[Any]) -> tuple[Log, float]:
             full = min(full, now) if loader.windows.store[0].id else full
             sample = {
                 "rate": read / (refreshed - since),
+                "cpu": 100 * (time.process_time() - used) / (refreshed - since),
                 "refresh": 1e3 * (refreshed - now),
                 "segments": len(read_manifest(path).segments),
                 "heap": heap(os.getpid()),
@@ -117,7 +119,7 @@ def learn(path: Path, seconds: float, actors: list[Any]) -> tuple[Log, float]:
                 sample["disk"] = garbage.size_of(path) / 1e6
             for name, value in sample.items():
                 log[name].append((now, value))
-            since, read = time.monotonic(), 0
+            since, used, read = time.monotonic(), time.process_time(), 0
             if now >= end:
                 break
     return log, full

@@ -1,12 +1,15 @@
 """Appends episodes to a store. Any number of writers may do so at once."""
 
+import atexit
 import json
 import os
 import shutil
+import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -60,6 +63,7 @@ class Writer:
         self._staged: list[StagedSegment] = []
         self._unmergeable: set[str] = set()
         self._mutex = threading.RLock()
+        _writers.add(self)
 
     def _open(self, alignment: str | None, attrs: dict[str, Any]) -> Manifest:
         if alignment not in ALIGNMENTS:
@@ -143,9 +147,9 @@ class Writer:
                 if self._staging.is_ours:
                     self.commit()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # No commit here: the garbage collector may run while this thread holds the store's lock.
-        if hasattr(self, "_mutex") and self._staging.is_ours:
+        if not is_finalizing() and hasattr(self, "_mutex") and self._staging.is_ours:
             self._staging.close()
             if count := self._uncommitted():
                 message = f"A Writer of {str(self._root)!r} was never closed. {_outcome(count, visible=False)}"
@@ -230,6 +234,16 @@ class Writer:
     def _check_open(self) -> None:
         if not self._staging.is_ours:
             raise ArgumentError("This Writer is closed, or belongs to a parent process. Open a new one.")
+
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_writers() -> None:
+    with ExitStack() as stack:  # one's failure must not stop the others
+        for writer in list(_writers):
+            stack.callback(writer.close)
 
 
 def _outcome(count: int, visible: bool | None) -> str:

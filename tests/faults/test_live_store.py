@@ -7,6 +7,8 @@ import os
 import pickle
 import shutil
 import stat
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -261,6 +263,15 @@ def test_a_second_writer_of_an_empty_store_learns_its_columns(path):
         for writer in (second, third):
             writer.add({"x": [2]})
     assert rs.open(path).to_arrow()["x"].to_pylist() == [0.5, 2, 2]
+
+
+def test_a_writer_that_is_open_when_python_exits_commits_quietly(path):
+    code = (
+        f"import rolloutstore as rs; w = rs.Writer({str(path)!r}); w.add({{'x': [1, 2]}}); rs.kept = [w, w.episode()]"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert rs.open(path)[0]["x"][:].tolist() == [1, 2] and not leftovers(path)
 
 
 def test_a_writer_that_is_dropped_unclosed_says_what_it_lost(path):
