@@ -48,7 +48,7 @@ FIGURES = [
     Figure("Learner's heap, MB", "heap", most=1.1),
     Figure("Files that the learner has mapped", "maps", most=1.25),
     Figure("Learner's open files", "files", most=1.25),
-    Figure("An actor's heap, MB", "actor heaps", most=1.1),
+    Figure("An actor's heap, MB", "actor heaps", most=1.25),  # steps up at each actor's first merges
     Figure("Commit, median, ms", "commit", 50, most=1.5),
     Figure("Commit, mean with merges, ms", "commit", most=1.5),
     Figure("Commit, 99th percentile, ms", "commit", 99),
