@@ -12,6 +12,7 @@ from rolloutstore.ingest.protocol import Reading
 from rolloutstore.ingest.rows import Array, blocks, span, whole
 
 from . import markers
+from .rare_flags import rare_cuts
 from .tree import ARRAYS, Table
 
 _WAY_OUT = "Set `boundaries` to the column that ends episodes, or to 'file' if this is one episode."
@@ -89,21 +90,46 @@ class _Finder:
             return found
         if name in markers.STEP_COUNTERS and not is_flag(values):
             return Boundaries(np.flatnonzero(values[1:] <= values[:-1]) + 1)
+        if name == "steptype":
+            return Boundaries(np.flatnonzero(values == 0))
+        if name in markers.GOING_ON or (name in markers.MAYBE_GOING_ON and (values == 0).mean() <= 0.5):
+            return Boundaries(np.flatnonzero(values == 0) + 1)
         if name in markers.EPISODE_IDS or not is_flag(values):
             return Boundaries(np.flatnonzero(values[1:] != values[:-1]) + 1)
-        starts = any(word in name for word in ("start", "first", "begin", "reset"))
+        starts = name in markers.RARE_STARTS or any(word in name for word in ("start", "first", "begin", "reset"))
         return Boundaries(np.flatnonzero(np.nan_to_num(values)) + (not starts))
 
     def guessed(self) -> Boundaries:
         for names in (markers.ENDS, markers.STARTS, markers.LENGTHS, markers.SPLITS):
             for key in markers.find(self.table, names, self.reading):
+                if self._lists_single_steps(key, names):
+                    self.reading.guess(f"every episode has one step, as {key!r} tells")
+                    return Boundaries(np.arange(self.steps), (key,))
                 if self.per_step(key) is None and (found := self._offsets(key, names is markers.LENGTHS)):
                     self.reading.guess(f"episodes are cut by the offsets in {key!r}")
                     return found
         for key in markers.find(self.table, markers.EPISODE_IDS, self.reading):
             if (ids := self.per_step(key)) is not None:
-                return Boundaries(self._changes(key, ids))
+                cuts = self._changes(key, ids)
+                self._note_flags_inside(key, cuts)
+                return Boundaries(cuts)
         return Boundaries(np.concatenate([self._flags(), self._seam()]))
+
+    def _note_flags_inside(self, key: str, cuts: _Cuts) -> None:
+        for flag in markers.end_flags(self.table, self.reading):
+            values = self.per_step(flag)
+            if values is not None and len(np.setdiff1d(np.flatnonzero(values[:-1] == 1) + 1, cuts)):
+                self.reading.guess(f"{flag!r} is set inside the episodes of {key!r}. `boundaries` can cut there")
+
+    def _lists_single_steps(self, key: str, names: tuple[str, ...]) -> bool:
+        """With as many episodes as steps, their offsets or lengths look like a step column."""
+        values = self.per_step(key)
+        if values is None or values.dtype.kind not in "iu" or self.steps < 2 or folded(key) == "length":
+            return False
+        if names is markers.LENGTHS:
+            return bool((values == 1).all())
+        rows = np.arange(self.steps) + (names is markers.ENDS)
+        return names is not markers.SPLITS and not is_flag(values) and np.array_equal(values, rows)
 
     def _seam(self) -> _Cuts:
         """In a ring buffer that has wrapped round, the oldest row follows the newest."""
@@ -180,10 +206,12 @@ class _Finder:
         ends = [] if starts else sure + usable(roles)
         cuts = self._flagged(starts) - 1 if starts else self._flagged(ends)
         names = " or ".join(map(repr, starts or ends))
-        if ends and len(cuts) > 2 and len(cuts) < self.steps and cuts[0] == self.steps - len(cuts) + 1:
-            self.reading.guess(f"{names} stays set to the last row, which is taken as one episode's end")
-            return cuts[:0]
-        if len(cuts) > 2 and (np.diff(cuts) == 1).sum() * 2 > len(cuts):
+        stays_set = bool(ends) and 2 < len(cuts) < self.steps and cuts[0] == self.steps - len(cuts) + 1
+        is_crowded = len(cuts) > 2 and (np.diff(cuts) == 1).sum() * 2 > len(cuts)
+        if is_crowded and not self._are_resets(cuts):
+            if stays_set:
+                self.reading.guess(f"{names} stays set to the last row, which is taken as one episode's end")
+                return cuts[:0]
             raise SourceError(f"{names} is set on many rows in a row, which gives episodes of one step. {_WAY_OUT}")
         if ((cuts > 0) & (cuts < self.steps)).any():
             self.reading.guess(f"episodes {'start' if starts else 'end'} where {names} is set")
@@ -191,10 +219,18 @@ class _Finder:
                 self.reading.guess("the rows after the last flag are kept as an unfinished episode")
         if starts or sure or any(roles[key] == "truncated" for key in ends):
             return cuts
+        if (rare := rare_cuts(self.table, self.per_step, self.reading, bool(ends))) is not None:
+            cuts = np.union1d(cuts, rare)
         return np.concatenate([cuts, self._unflagged_resets(cuts)])
 
-    def _unflagged_resets(self, flagged: _Cuts) -> _Cuts:
-        """A time limit often resets the environment without a flag, and a window must not cross that."""
+    def _are_resets(self, cuts: _Cuts) -> bool:
+        """Whether the observations bear out episodes of one step: they break off at these rows and no others."""
+        same = self._continuing()
+        inside = cuts[(cuts > 0) & (cuts < self.steps)]
+        return same is not None and np.array_equal(np.flatnonzero(~same) + 1, inside)
+
+    def _continuing(self) -> NDArray[np.bool_] | None:
+        """For each step but the last, whether its next observation is the following row's."""
         roles = self.reading.roles(self.table)
         observations = {with_head(key, ""): self.table[key] for key in roles if roles[key] == "obs"}
         pairs = [
@@ -203,8 +239,13 @@ class _Finder:
             if roles[key] == "next_obs" and isinstance(following := self.table[key], ARRAYS) and following.ndim
             if isinstance(obs := observations.get(with_head(key, "")), ARRAYS) and obs.shape == following.shape
         ]
-        if pairs and len(pairs[0][0]) == self.steps:
-            same = np.logical_and.reduce([continues(*pair) for pair in pairs if len(pair[0]) == self.steps])
+        if not pairs or len(pairs[0][0]) != self.steps:
+            return None
+        return np.asarray(np.logical_and.reduce([continues(*pair) for pair in pairs if len(pair[0]) == self.steps]))
+
+    def _unflagged_resets(self, flagged: _Cuts) -> _Cuts:
+        """A time limit often resets the environment without a flag, and a window must not cross that."""
+        if (same := self._continuing()) is not None:
             resets = np.setdiff1d(np.flatnonzero(~same) + 1, flagged)
             if len(resets) < same.sum():
                 if len(resets):

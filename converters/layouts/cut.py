@@ -12,6 +12,7 @@ from rolloutstore.ingest.rows import whole
 
 from . import markers, records
 from .flat import cut_flat
+from .regroup import by_episode
 from .stacked import cut_ragged, cut_stacked
 from .steps import episode_of, labelled, share, step_count
 from .tree import ARRAYS, Table, flatten, is_tuple, outline, plain, unused
@@ -25,6 +26,8 @@ def cut(node: Any, reading: Reading, bounded: bool = False, depth: int = 0) -> l
     """`bounded` says that `node` was listed as one episode, so that its flags do not cut it."""
     check_depth(depth)
     node = unwrapped(node)
+    if isinstance(node, dict) and not bounded and markers.keyword(reading) is None:
+        node = by_episode(node)
     if isinstance(node, list) and _is_collection(node, reading) and markers.keyword(reading) != "time_major":
         reading.guess("each item of a list is an episode")
         episodes = _cut_each([(str(index), part) for index, part in enumerate(node)], reading, True, depth)
@@ -86,7 +89,7 @@ def _refuse_vector_steps(episodes: list[SourceEpisode], reading: Reading) -> Non
 
 def table_of(node: Any, reading: Reading, name: str = "obs") -> Table:
     """The columns of one run of steps. A bare array is called `name`."""
-    node = unwrapped(node)
+    node = _without_empty_slots(unwrapped(node), reading)
     if isinstance(node, list) and records.are_columns(node):
         return name_fields(flatten(records.as_fields(node), reading), reading)
     if isinstance(node, list) and node and is_tuple(node[0]):
@@ -102,6 +105,16 @@ def table_of(node: Any, reading: Reading, name: str = "obs") -> Table:
             reading.guess("an array without a name is taken as 'obs'")
         return {name: table[""]}
     return table
+
+
+def _without_empty_slots(node: Any, reading: Reading) -> Any:
+    """A replay memory may start as `[None] * capacity`."""
+    if not isinstance(node, list) or not node or node[-1] is not None:
+        return node
+    if not is_tuple(node[0]) and not isinstance(plain(node[0]), dict):
+        return node
+    reading.leave_out("the None items at the end of the list", "they are the empty part of a buffer")
+    return node[: next(count for count in range(len(node), 0, -1) if node[count - 1] is not None)]
 
 
 def unwrapped(node: Any) -> Any:

@@ -14,15 +14,27 @@ def _spellings(endings: str, *alone: str, starts: tuple[str, ...] = _EPISODE) ->
 
 
 # Each in order of trust.
-ENDS = _spellings("ends end endindices endidx terminals boundaries", "ends", "islast", "endofepisode")
+ENDS = _spellings("ends end endindices endidx terminals boundaries", "ends", "islast", "endofepisode", "doneidxs")
 STARTS = _spellings("starts start startindices startidx offsets", "starts", "isfirst", "first", "offsets")
 SPLITS = ("indices", "splits", "splitindices")
 LENGTHS = _spellings("lengths length lens len", "lengths", "length", "lens", "sequencelengths")
-EPISODE_IDS = _spellings("- id ids index idx number num no", "episodes", "epsid", starts=_EPISODE[:6])
+EPISODE_IDS = _spellings("- id ids index idx number num no name", "episodes", "epsid", starts=_EPISODE[:6])
 MASKS = ("mask", "masks", "valid", "valids", "filled", "attentionmask")
+PADDING_MASKS = ("ispad", "ispadding", "padded", "padding", "paddingmask", "padmask")
+STEP_TOTALS = ("numsteps", "nsteps", "numtimesteps")
+RARE_ENDS = (
+    *_spellings("flag flags float", starts=("done", "dones", "terminal", "terminals", "timeout", "truncated")),
+    *_spellings("done dones over", "isterminals", "isdones", starts=("episode", "ep", "game")),
+    *("term", "terms", "trunc", "truncs", "end", "last"),
+)
+RARE_STARTS = ("new", "news", "newepisode", "isstart", "firsts")
+GOING_ON = ("notdone", "notdones", "nonterminal", "nonterminals", "notterminal")  # 0 on an episode's last row
+MAYBE_GOING_ON = ("mask", "masks", "discount", "discounts")
+DOUBTFUL = (*MAYBE_GOING_ON, "d", "reset", "resets", "restart")  # may mean something else, or the row after
 STEP_COUNTERS = ("step", "steps", "timestep", "timesteps", "stepindex", "stepidx", "frameindex", "t")
 CURSORS = ("ptr", "pos", "position", "top")
 CAPACITIES = ("full", "capacity", "buffersize", "maxsize", "size")
+ENVIRONMENT_COUNTS = ("nenvs", "numenvs", "nenv", "numenv")
 FILL_LEVELS = (*LENGTHS, "size", "currentsize", "crtsize", "numinbuffer", *CURSORS, "idx")
 
 
@@ -33,11 +45,15 @@ def _bare(key: str) -> str:
     return key
 
 
+def bare_name(key: str) -> str:
+    return folded(_bare(key))
+
+
 def find(table: Table, names: tuple[str, ...], reading: Reading) -> list[str]:
     """The keys of arrays with one of these names, the most trusted first."""
-    keys = [key for key, value in table.items() if isinstance(value, ARRAYS) and folded(_bare(key)) in names]
+    keys = [key for key, value in table.items() if isinstance(value, ARRAYS) and bare_name(key) in names]
     wanted = [key for key in keys if key not in reading.options.per_episode]
-    return sorted(wanted, key=lambda key: names.index(folded(_bare(key))))
+    return sorted(wanted, key=lambda key: names.index(bare_name(key)))
 
 
 def end_flags(table: Table, reading: Reading) -> dict[str, str]:

@@ -23,9 +23,25 @@ def are_columns(node: Any) -> bool:
     outlines = [outline(part) for part in node[: MAX_TUPLE + 1]]
     if not is_tuple(node) or not all(shape and shape[0] != "dict" for shape in outlines):
         return False
+    if _are_ragged_columns(node):
+        return True
     if any(_is_step_run(part) or is_tuple(part) for part in node):
         return False
     return len({shape[1:] for shape in outlines}) > 1 and all(shape[0] for shape in outlines)
+
+
+def _are_ragged_columns(node: list[Any]) -> bool:
+    """Whether each part lists one kind of array, and the i-th arrays of all are equally long."""
+    parts = [plain(part) for part in node]
+    if not all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        return False
+    shapes = [[outline(array) for array in part[:_SAMPLE]] for part in parts]
+    if not all(shape and "dict" not in shape for part in shapes for shape in part):
+        return False
+    kinds = [{shape[1:] for shape in part} for part in shapes]
+    rows = [[shape[0] for shape in episode] for episode in zip(*shapes, strict=True)]
+    is_one_kind_each = all(len(kind) == 1 for kind in kinds) and len(set().union(*kinds)) > 1
+    return is_one_kind_each and all(max(row) - min(row) <= 1 for row in rows) and len(set(map(min, rows))) > 1
 
 
 def _is_step_run(node: Any) -> bool:

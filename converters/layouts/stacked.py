@@ -13,6 +13,7 @@ from rolloutstore.ingest.rows import Array, is_near, item, mapped, read_ahead, s
 
 from . import markers
 from .boundaries import is_flag
+from .filler import is_filler, lengths_before
 from .flat import cut_flat
 from .steps import episode_of, labelled, share, step_count, timed_arrays
 from .tree import ARRAYS, Ragged, Table, flatten, outline
@@ -75,6 +76,12 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
         return None
     lead = min(deep, key=lambda key: (roles.get(key) not in ("reward", "action"), deep[key].shape[:2]))
     count, steps = deep[lead].shape[:2]
+    if reading.options.boundaries is None:
+        if key := _environment_count(table, core, reading):
+            reading.guess(f"the first axis counts steps and the second environments, as {key!r} tells")
+            told = "time_major"
+        elif any(folded(key) == "demox" and array.ndim == 3 for key, array in deep.items()):
+            told = "stacked"  # a task's demos, however few their steps
     if told == "time_major":
         return _cut_environments(table, count, steps, reading)
     # A vector inside a group of observations, such as a goal, may be per-episode.
@@ -84,6 +91,8 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     )
     if not agree and not told:
         _refuse_uneven_stack(deep, roles, count, steps)
+        if reading.options.boundaries is None and _is_side_by_side(core, roles, count, steps):
+            raise _ambiguous(count, steps)
         return None
     has_flat_steps = any(array.ndim == 1 and roles.get(key) == "action" for key, array in core.items())
     lengths, spent = (None, ()) if has_flat_steps else _stated_lengths(table, core, lead, reading)
@@ -105,6 +114,17 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     if spent or (lengths < steps).any():
         return rows
     return [episode for row in rows for episode in _cut_again(dict(row.values), row.label, reading)]
+
+
+def _environment_count(table: Table, core: dict[str, Array], reading: Reading) -> str | None:
+    """The key that states how many environments ran side by side, if every array has that second axis."""
+    widths = {array.shape[1:2] for array in core.values()}
+    for key in markers.find(table, markers.ENVIRONMENT_COUNTS, reading):
+        stated = table[key]
+        if isinstance(stated, np.ndarray) and not stated.ndim and widths == {(stated.item(),)}:
+            # With as many rows as environments, either axis could count them.
+            return key if all(len(array) != stated.item() for array in core.values()) else None
+    return None
 
 
 def _cut_again(table: Table, label: str, reading: Reading) -> list[SourceEpisode]:
@@ -143,6 +163,13 @@ def _refuse_uneven_stack(deep: dict[str, Array], roles: dict[str, str], count: i
     if (rewards or latents) and all(is_near(array.shape[1], steps) for array in deep.values()):
         shapes = ", ".join(f"{key!r} {array.shape}" for key, array in deep.items())
         raise SourceError(f"the lengths disagree: {shapes}. Set `boundaries` to 'stacked' and use `trim`.")
+
+
+def _is_side_by_side(core: dict[str, Array], roles: dict[str, str], count: int, width: int) -> bool:
+    """Whether rows, with a final observation, hold several environments, or else the agents of one."""
+    has_rows = any(roles.get(key) == "obs" and array.ndim > 2 for key, array in core.items())
+    fits = all(array.shape[1:2] == (width,) and len(array) - count in (0, 1) for array in core.values())
+    return width > 1 and has_rows and fits and any(roles.get(key) == "reward" for key in core)
 
 
 def _is_stack(core: dict[str, Array], deep: dict[str, Array], roles: dict[str, str], steps: int) -> bool:
@@ -188,13 +215,14 @@ def _stated_lengths(
     deepest = max(array.ndim for array in core.values())
     if steps < 2 or (shallow and (len(core) - len(shallow) < 2 or deepest < 3)):
         return None, ()
-    masks = () if shallow else markers.MASKS
-    for key in named + markers.find(table, markers.LENGTHS + masks, reading):
+    masks = () if shallow else markers.MASKS + markers.PADDING_MASKS
+    for key in named + markers.find(table, markers.LENGTHS + markers.STEP_TOTALS + masks, reading):
         array = table.get(key)
         if not isinstance(array, ARRAYS) or array.dtype.kind == "O":
             continue
         if folded(key) in masks and array.shape in ((count, steps), (count, steps, 1)):
-            lengths = _masked_lengths(whole(array).reshape(count, steps))
+            mask = whole(array).reshape(count, steps)
+            lengths = _masked_lengths(mask == 0 if folded(key) in markers.PADDING_MASKS else mask)
         elif array.shape in ((count,), (count, 1)) and not is_flag(values := whole(array).reshape(count)):
             lengths = values.astype(np.int64) if (values == np.floor(values)).all() else None
         else:
@@ -226,17 +254,28 @@ def _lengths_by_flags(table: Table, shape: tuple[int, ...], reading: Reading, to
     timed, roles = timed_arrays(table, reading), reading.roles(table)
     flags = [timed[key] for key in markers.end_flags(table, reading) if key in timed]
     flags = [array for array in flags if array.shape in (shape, (*shape, 1)) and array.dtype.kind != "O"]
+    data = [a for key, a in timed.items() if roles.get(key) in ("obs", "action", "reward") or folded(key) in _LATENTS]
+    data = [a for a in data if a.ndim > 1 and len(a) == count and a.shape[1] >= steps and a.dtype.kind != "O"]
     if not flags:
-        return full
+        return _lengths_by_filler(data, count, steps, reading)
     raised = np.logical_or.reduce([np.nan_to_num(whole(array)).reshape(shape) != 0 for array in flags])
     lengths = np.where(raised.any(axis=1), raised.argmax(axis=1) + 1, steps).astype(np.int64)
-    data = [a for key, a in timed.items() if roles.get(key) in ("obs", "action", "reward") and a.ndim > 1]
-    data = [read_ahead(array) for array in data if len(array) == count and array.dtype.kind != "O"]
     early = np.flatnonzero(lengths < steps)
-    tails = (item(a, i)[lengths[i] + a.shape[1] - steps :] for i in early.tolist() for a in data)
-    if len(early) and not any(np.nan_to_num(tail).any() for tail in tails):
+    if len(early) and is_filler(data, lengths, steps):
         reading.leave_out("the rows after each episode's end flag", "they are padding")
         return lengths
     if not told and (count > steps if len(early) else steps < 32 and count >= 8 * steps and not raised.any()):
         raise _ambiguous(count, steps)
     return full
+
+
+def _lengths_by_filler(data: list[Array], count: int, steps: int, reading: Reading) -> NDArray[np.int64]:
+    """NaN in every array is no step. Zeros may be one, so they stay."""
+    if len(data) > 1 and all(array.dtype.kind == "f" for array in data):
+        lengths = lengths_before(np.nan, data, count, steps)
+        if lengths.all() and (lengths < steps).any():
+            reading.leave_out("the rows of NaN at the ends of episodes", "they are padding")
+            return lengths
+    if len(data) > 1 and (lengths_before(0, data, count, steps) < steps).any():
+        reading.guess("rows of zeros at the ends of episodes are kept as steps: no `lengths` or mask says otherwise")
+    return np.full(count, steps, np.int64)

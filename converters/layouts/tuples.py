@@ -1,6 +1,9 @@
 """Names the fields of transition tuples, which have only their order and their content to go by."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import with_head
@@ -8,7 +11,7 @@ from rolloutstore.ingest.protocol import Reading
 from rolloutstore.ingest.rows import span, whole
 
 from .boundaries import continues, is_flag
-from .tree import ARRAYS, Table
+from .tree import ARRAYS, Ragged, Table, outline
 
 _SAMPLE_ROWS = 256
 
@@ -30,12 +33,7 @@ def name_fields(table: Table, reading: Reading) -> Table:
     obs = next((field for field, role in (told | names).items() if role == "obs"), None)
     give("next_obs", _following(table, obs, free) if obs else None)
     give("action", next(iter(free), None))
-    scalars = {
-        field: whole(array).ravel()
-        for field in free
-        if isinstance(array := table.get(field), ARRAYS) and array.dtype.kind != "O"
-        if array.ndim and set(array.shape[1:]) <= {1}
-    }
+    scalars = {field: values for field in free if (values := _scalars(table.get(field))) is not None}
     numeric = [field for field, values in scalars.items() if values.dtype.kind != "b"]
     graded = [field for field in numeric if not is_flag(scalars[field])]
     if len(graded) > 1 and "reward" not in told.values():
@@ -51,6 +49,20 @@ def name_fields(table: Table, reading: Reading) -> Table:
     if names:
         reading.guess(f"tuples are read as ({', '.join((told | names).get(field, field) for field in fields)})")
     return {with_head(key, names.get(head := key.partition("/")[0], head)): v for key, v in table.items()}
+
+
+def _scalars(value: Any) -> NDArray[Any] | None:
+    """All values of a field that has one number a step, in one array or in one for each episode."""
+    if isinstance(value, Ragged):
+        if any(len(shape := outline(part)) != 1 or shape == ("dict",) for part in value.items):
+            return None
+        try:
+            value = np.concatenate([whole(part) for part in value.items])
+        except ValueError:  # rows of mixed kinds
+            return None
+    if not isinstance(value, ARRAYS) or value.dtype.kind not in "biuf" or not value.ndim:
+        return None
+    return whole(value).ravel() if set(value.shape[1:]) <= {1} else None
 
 
 def _following(table: Table, obs: str, free: list[str]) -> str | None:
