@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.format.shard import STORED_CODECS
 from rolloutstore.store.store import open_store
-from rolloutstore.view.wording import counted, human_bytes
+from rolloutstore.text import counted, printable, size_text
 
 if TYPE_CHECKING:
     from rolloutstore.training.bench import Report
@@ -78,9 +77,9 @@ def _lines(path: Path, report: "Report") -> Iterator[str]:
     memmaps = {timing.threads: timing for timing in report.timings if timing.data == "memmap"}
     sample_bytes = report.timings[-1].bytes
     batch = f"{counted(report.batch_size, 'window')} of {counted(report.length, 'step')}"
-    yield f"{printable(str(path))}: batches of {batch}, {human_bytes(report.batch_bytes)} each"
+    yield f"{printable(str(path))}: batches of {batch}, {size_text(report.batch_bytes)} each"
     yield f"  columns  {', '.join(map(printable, report.columns))}"
-    yield f"  sample   {counted(report.sample_episodes, 'episode')}, {human_bytes(sample_bytes)} raw"
+    yield f"  sample   {counted(report.sample_episodes, 'episode')}, {size_text(sample_bytes)} raw"
     table = [["", "threads", "size", "smaller", "batches/s", "GB/s", "of memmap"]]
     for timing in report.timings:
         rate = timing.batches_per_second
@@ -88,7 +87,7 @@ def _lines(path: Path, report: "Report") -> Iterator[str]:
             [
                 "the store" if timing.data == "store" else f"sample, {timing.data}",
                 str(timing.threads),
-                human_bytes(timing.bytes),
+                size_text(timing.bytes),
                 f"{timing.raw_bytes / timing.bytes:.1f}×" if timing.raw_bytes else "",
                 f"{rate:,.{int(rate < 100)}f}",
                 f"{rate * report.batch_bytes / 1e9:.2f}",

@@ -9,7 +9,7 @@ from rolloutstore.format.manifest import read_manifest
 from rolloutstore.store import compaction, garbage
 from rolloutstore.store.staging import count_writers
 from rolloutstore.store.store import store_root
-from rolloutstore.view.wording import human_bytes
+from rolloutstore.text import size_text
 
 
 @click.command()
@@ -39,9 +39,9 @@ def compact(store: Path, grace: float | None) -> None:
         compaction.compact(root, wait, bar.update)
     manifest = read_manifest(root)
     click.echo(f"Segments: {segments:,} -> {len(manifest.segments):,}")
-    click.echo(f"On disk:  {human_bytes(size)} -> {human_bytes(garbage.size_of(root))}")
+    click.echo(f"On disk:  {size_text(size)} -> {size_text(garbage.size_of(root))}")
     if waiting := sum(map(garbage.size_of, garbage.unnamed(root, manifest))):
         who = "The running writers will delete them then" if writers else "Run this again then"
         click.echo(
-            f"{human_bytes(waiting)} of that are replaced files, kept {wait:g} s for readers. {who}, or pass --grace 0."
+            f"{size_text(waiting)} of that are replaced files, kept {wait:g} s for readers. {who}, or pass --grace 0."
         )

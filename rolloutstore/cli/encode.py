@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.cli.user_function import find_function
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format.shard import CODECS
 from rolloutstore.sampling.fields import Field
 from rolloutstore.store.store import Store, open_store
+from rolloutstore.text import printable
 
 _OPTIONS = {
     "replace=True": "--replace",

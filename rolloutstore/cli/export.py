@@ -4,10 +4,9 @@ from pathlib import Path
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.store.exporting import run_export
 from rolloutstore.store.store import open_store
-from rolloutstore.view.wording import counted
+from rolloutstore.text import counted, printable
 
 
 @click.command()

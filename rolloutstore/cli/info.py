@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.store.store import open_store
+from rolloutstore.text import counted, printable, size_text
 from rolloutstore.view.summary import summarize
-from rolloutstore.view.wording import counted, human_bytes
 
 _STATS_HEADS = ["min", "max", "NaN"]
 _LEFT_ALIGNED = ("column", "per episode", "dtype", "shape", "codec", "")
@@ -40,8 +39,8 @@ def _report(path: Path, summary: dict[str, Any], stats: bool) -> Iterator[str]:
     yield f"{printable(str(path))}: {counted(summary['episodes'], 'episode')}, {counted(summary['steps'], 'step')}"
     if lengths := summary["lengths"]:
         yield f"  length     {lengths['min']:,} to {lengths['max']:,}, mean {lengths['mean']:,.1f}"
-    raw = human_bytes(summary["raw_bytes"])
-    yield f"  size       {human_bytes(summary['bytes'])} on disk, {raw} raw ({_ratio(summary)})"
+    raw = size_text(summary["raw_bytes"])
+    yield f"  size       {size_text(summary['bytes'])} on disk, {raw} raw ({_ratio(summary)})"
     yield f"  alignment  {summary['alignment'] or 'unknown'}"
     heads = _STATS_HEADS if stats else []
     yield from _table(
@@ -67,7 +66,7 @@ def _column_row(name: str, column: dict[str, Any], episodes: int) -> list[str]:
     notes += ["final row"] if column["final"] else []
     if column["episodes"] < episodes:
         notes.append(f"missing from {counted(episodes - column['episodes'], 'episode')}")
-    storage = ["+".join(column["codecs"]), human_bytes(column["bytes"]), _ratio(column)]
+    storage = ["+".join(column["codecs"]), size_text(column["bytes"]), _ratio(column)]
     notes += _findings(column)
     return [name, column["dtype"], str(column["shape"]), *storage, *_stats_cells(column), ", ".join(notes)]
 

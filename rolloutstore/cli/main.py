@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from rolloutstore import __version__
-from rolloutstore.cli.terminal import printable
 from rolloutstore.errors import RolloutStoreError
+from rolloutstore.text import printable
 
 # Each is the module of that name here. They load on demand, since some import torch.
 COMMANDS = ("convert", "info", "verify", "view", "render", "encode", "compact", "merge", "export", "bench")

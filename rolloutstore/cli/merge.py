@@ -4,10 +4,9 @@ from pathlib import Path
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.format.shard import CODECS
 from rolloutstore.store import copying
-from rolloutstore.view.wording import counted
+from rolloutstore.text import counted, printable
 
 
 @click.command()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.store.store import open_store
+from rolloutstore.text import printable
 from rolloutstore.view import sheets
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from rolloutstore.cli.terminal import printable
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.format.segment import SegmentEntry, describe_ids
@@ -15,7 +14,7 @@ from rolloutstore.store.repair import Repair
 from rolloutstore.store.repair import repair as repair_store
 from rolloutstore.store.store import open_store, store_root
 from rolloutstore.store.verify import Damage, find_damage
-from rolloutstore.view.wording import counted
+from rolloutstore.text import counted, printable
 
 
 @click.command()

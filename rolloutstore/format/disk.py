@@ -57,6 +57,15 @@ def make_directory(path: Path) -> None:
         sync(path.parent)
 
 
+def folder_bytes(root: Path) -> int:
+    total = 0
+    for folder, _, files in os.walk(root):
+        for file in files:
+            with suppress(FileNotFoundError):  # a writer may be at work
+                total += Path(folder, file).stat().st_size
+    return total
+
+
 def map_file(path: Path, size: int) -> NDArray[np.uint8]:
     """Maps a file without holding a descriptor. Its size is checked since a short map raises SIGBUS."""
     _check_size(path.stat().st_size, size)

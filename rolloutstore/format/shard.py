@@ -56,7 +56,7 @@ def _blosc_settings(codec: str, column: Column) -> dict[str, Any]:
     }
 
 
-def encode_chunk(chunk: bytes | bytearray, codec: str, column: Column) -> bytes:
+def encode_chunk(chunk: bytes | memoryview, codec: str, column: Column) -> bytes:
     if codec == "raw":
         encoded = bytes(chunk)
     else:
@@ -91,7 +91,7 @@ def _metadata(column: Column, rows: int, location: ShardLocation) -> bytes:
 
 
 class ShardWriter:
-    """Streams rows into a shard. The first megabyte decides the codec, where that is "auto"."""
+    """Streams rows into a shard. A chunk past the first megabyte decides the codec, where that is "auto"."""
 
     def __init__(self, directory: Path, stem: str, column: Column, codec: str) -> None:
         self._directory, self._column, self._codec = directory, column, codec
@@ -107,9 +107,11 @@ class ShardWriter:
 
     def append(self, rows: NDArray[Any]) -> None:
         self._rows += len(rows)
-        self._waiting += rows.tobytes()
-        if len(self._waiting) >= _SAMPLE_BYTES:
-            self._write_whole_chunks()
+        data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
+        if len(self._waiting) + len(data) < _SAMPLE_BYTES:
+            self._waiting += data
+        else:
+            self._write_whole_chunks(data)
 
     def mark(self) -> Any:
         return self._rows, len(self._sizes), self._written, self._waiting, self._codec
@@ -120,9 +122,8 @@ class ShardWriter:
 
     def finish(self) -> tuple[ShardLocation, dict[str, FileEntry]]:
         self._chunk_rows = min(self._chunk_rows, self._rows)
-        self._choose_codec()
-        self._waiting += bytes(-self._rows % self._chunk_rows * self._column.row_bytes)
-        self._write_whole_chunks()
+        self._write_whole_chunks(b"")  # first, so that padding has no say in the codec
+        self._write_whole_chunks(bytes(-self._rows % self._chunk_rows * self._column.row_bytes))
         sizes = np.array(self._sizes, np.uint64)
         index = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1).astype("<u8").tobytes()
         self._write([index + crc32c(index).to_bytes(4, "little")])
@@ -133,22 +134,24 @@ class ShardWriter:
         disk.sync(self._directory / self._array)
         return location, {metadata: described, self._file: FileEntry(self._written, hex_crc32c(index))}
 
-    def _choose_codec(self) -> None:
+    def _choose_codec(self, sample: bytes | memoryview) -> None:
         if self._codec == "auto":
-            size = self._chunk_rows * self._column.row_bytes
-            # The last whole chunk: an episode's first frames are often blank.
-            sample = self._waiting[-size:]
             gain = len(sample) / len(encode_chunk(sample, "lz4", self._column))
             self._codec = "lz4" if gain >= _WORTHWHILE_RATIO else "raw"
 
-    def _write_whole_chunks(self) -> None:
-        self._choose_codec()
+    def _write_whole_chunks(self, data: bytes | memoryview) -> None:
+        """Of the waiting bytes and `data`. Only what completes a waiting chunk is copied."""
         size = self._chunk_rows * self._column.row_bytes
-        end = len(self._waiting) // size * size
-        chunks = [encode_chunk(self._waiting[at : at + size], self._codec, self._column) for at in range(0, end, size)]
-        self._write(chunks)
-        self._sizes += map(len, chunks)
-        self._waiting = self._waiting[end:]
+        completing = -len(self._waiting) % size
+        parts = memoryview(self._waiting + data[:completing]), data[completing:]
+        chunks = [part[at : at + size] for part in parts for at in range(0, len(part), size)]
+        rest = chunks.pop() if chunks and len(chunks[-1]) < size else b""
+        if chunks:
+            self._choose_codec(chunks[-1])  # an episode's first frames are often blank
+            encoded = [encode_chunk(chunk, self._codec, self._column) for chunk in chunks]
+            self._write(encoded)
+            self._sizes += map(len, encoded)
+        self._waiting = bytes(rest)
 
     def _write(self, pieces: list[bytes]) -> None:
         # Opened for each write: a store may have more wide columns than a process has descriptors.

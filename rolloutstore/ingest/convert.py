@@ -11,10 +11,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from rolloutstore.errors import ArgumentError, PathExistsError, RolloutStoreWarning
+from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.ingest.contract import COLUMN, VALUE
 from rolloutstore.ingest.destination import earlier_run, pending_units
-from rolloutstore.ingest.estimate import estimated_bytes, folder_bytes
+from rolloutstore.ingest.estimate import estimated_bytes
 from rolloutstore.ingest.execute import Run
 from rolloutstore.ingest.findings import gather
 from rolloutstore.ingest.options import Options, checked_options, one_of, positive

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from rolloutstore.errors import SchemaError, SourceError
+from rolloutstore.format.disk import folder_bytes
 from rolloutstore.ingest.contract import Contract
 from rolloutstore.ingest.journal import from_runs
 from rolloutstore.ingest.plan import Plan, located
@@ -45,7 +46,3 @@ def _start_of(episode: EpisodeData, contract: Contract) -> EpisodeData:
     cut = episode.length - length
     columns = {name: span(cast(Array, rows), 0, rows.shape[0] - cut) for name, rows in episode.columns.items()}
     return replace(episode, length=length, columns=columns)
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

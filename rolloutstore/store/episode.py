@@ -150,8 +150,8 @@ class Episode:
         values = self._snapshot.manifest.schema.values
         return episode_table.values_of(self._snapshot.table, int(self._where.table_rows[0]), values)
 
-    def _data(self, *, pending: bool = False) -> EpisodeData:
+    def _data(self) -> EpisodeData:
         """The whole episode, lazily, as a SegmentBuilder takes it."""
-        names = list(self._snapshot.entries[self._slot].columns) if pending else self.keys()
+        names = self.keys()
         history = {name: rows for name in names if len(rows := self._history(name))}
         return EpisodeData(len(self), {name: self[name] for name in names}, history, self._values(), self.source)

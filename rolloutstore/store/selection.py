@@ -3,13 +3,16 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.kernel.source import Indices
+from rolloutstore.kernel.twin_draw import scramble
 
 if TYPE_CHECKING:
     from pyarrow.compute import Expression
@@ -91,14 +94,26 @@ class Split:
             raise ArgumentError(
                 f"{table[self.by].null_count} episodes have no {self.by!r} to split by. Filter them out."
             )
-        held_out = np.array([self._draw(key) < self.fraction for key in table[self.by].to_pylist()], bool)
-        return np.flatnonzero(held_out == self.held_out)
+        return np.flatnonzero((self._draws(table[self.by]) < self.fraction) == self.held_out)
 
-    def _draw(self, key: Any) -> float:
-        if isinstance(key, float) and key.is_integer():
-            key = int(key)  # a later episode may widen a column of integers
-        digest = hashlib.blake2b(json.dumps([self.seed, key]).encode(), digest_size=8).digest()
-        return (int.from_bytes(digest, "little") >> 11) / 2**53
+    def _draws(self, keys: pa.ChunkedArray) -> NDArray[np.float64]:
+        """A number in [0, 1) for each key. This can never change, or episodes would cross sides."""
+        if pa.types.is_integer(keys.type):
+            codes = keys.to_numpy().astype(np.uint64)
+        else:
+            code = cache(_code) if keys.type == pa.large_string() else _code
+            codes = np.array([code(key) for key in keys.to_pylist()], np.uint64)
+        salt = np.uint64(_digest(["seed", self.seed]))
+        return scramble(scramble(codes ^ salt) + codes + salt) / 2**32
+
+
+def _code(key: Any) -> int:
+    whole = isinstance(key, float) and key.is_integer()  # a later episode may widen a column of integers
+    return int(key) % 2**64 if whole else _digest(key)
+
+
+def _digest(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest(), "little")
 
 
 Step = Chosen | Filter | Split

@@ -15,7 +15,7 @@ from rolloutstore.sampling.schedule import Schedule
 from rolloutstore.training.tensors import Delivery
 
 # Measured with benchmarks/: handing work to a thread has to be small beside the work.
-_GROUP_BYTES = 1 << 23
+_GROUP_BYTES = 1 << 24
 _GROUP_WINDOWS = 1 << 15
 _PART_BYTES = 1 << 22
 _THREAD_BYTES = 1 << 18
@@ -84,7 +84,9 @@ class Prefetcher:
         total = count * math.prod(draw.shape)
         arrays = {name: self._delivery.allocate((total, *shape), dtype) for name, (shape, dtype) in outputs.items()}
         size = sum(array.nbytes for array in arrays.values())
-        parts = 1 if self._is_random else max(1, min(self._threads, size // _PART_BYTES))
+        # Splitting pays only for threads that the batches ahead would leave idle.
+        idle = -(-self._threads // max(1, self._ahead))
+        parts = 1 if self._is_random else max(1, min(idle, size // _PART_BYTES))
         step, done, waits = -(-total // parts), 0, []
         for windows, indices in draw.pieces:
             for start in range(0, len(indices), step):

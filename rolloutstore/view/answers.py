@@ -11,10 +11,11 @@ from PIL import Image
 from rolloutstore.errors import ArgumentError, OutOfRangeError, unknown_column
 from rolloutstore.store.episode import Episode
 from rolloutstore.store.store import Store
+from rolloutstore.text import counted
+from rolloutstore.view.brief import brief
 from rolloutstore.view.catalog import PAGE_ROWS, Catalog
 from rolloutstore.view.frames import Film, Pixels, data_url, image_columns
 from rolloutstore.view.traces import MAX_LINES, plotted_columns, trace
-from rolloutstore.view.wording import brief, counted
 
 Query = Mapping[str, str]
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.store import scan
 from rolloutstore.store.store import Store
-from rolloutstore.view.wording import brief
+from rolloutstore.view.brief import brief
 
 PAGE_ROWS = 100
 _BINS = 24

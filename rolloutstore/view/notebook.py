@@ -9,10 +9,11 @@ import numpy as np
 from rolloutstore.errors import RolloutStoreError
 from rolloutstore.store.episode import Episode
 from rolloutstore.store.store import Store
+from rolloutstore.text import counted
+from rolloutstore.view.brief import brief
 from rolloutstore.view.frames import data_url, image_columns
 from rolloutstore.view.sheets import contact_sheet
 from rolloutstore.view.traces import plotted_columns, trace
-from rolloutstore.view.wording import brief, counted
 
 _EPISODES, _FRAMES, _MAX_ROWS, _MAX_PLOTS = 5, 8, 40, 6
 _CELL = 'style="text-align:left;padding:2px 8px"'

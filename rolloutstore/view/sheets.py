@@ -11,8 +11,8 @@ from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.store.episode import Episode
 from rolloutstore.store.new_path import new_path
 from rolloutstore.store.store import Store
+from rolloutstore.text import counted
 from rolloutstore.view.frames import Film, image_columns, spaced
-from rolloutstore.view.wording import counted
 
 SHEET_EPISODES, SHEET_FRAMES, GIF_FRAMES = 8, 10, 1000
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif")

@@ -1,16 +1,14 @@
 """What a store holds, as plain JSON values: its columns, their sizes and, on request, their ranges."""
 
 import math
-import os
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format import arrow
+from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.schema import Column, dtype_name, extra_rows
 from rolloutstore.format.segment import SegmentEntry, ShardLocation, top_name
 from rolloutstore.store import scan
@@ -35,7 +33,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     return {
         "episodes": len(store),
         "steps": store.num_steps,
-        "bytes": _folder_bytes(store.path),
+        "bytes": folder_bytes(store.path),
         "raw_bytes": sum(column["raw_bytes"] for column in columns.values()),
         "lengths": {"min": int(lengths.min()), "mean": float(lengths.mean()), "max": int(lengths.max())}
         if len(store)
@@ -45,15 +43,6 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
         "per_episode": values,
         "attrs": dict(store.attrs),
     }
-
-
-def _folder_bytes(root: Path) -> int:
-    total = 0
-    for folder, _, files in os.walk(root):
-        for file in files:
-            with suppress(FileNotFoundError):  # a writer may be at work
-                total += Path(folder, file).stat().st_size
-    return total
 
 
 def _outline(column: Column) -> dict[str, Any]:

@@ -1,22 +1,10 @@
-"""Counts, sizes and values as short text."""
+"""A value as short text."""
 
 from typing import Any
 
 import numpy as np
 
 _ELEMENTS, _CHARACTERS = 6, 300
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def brief(value: Any) -> str:
