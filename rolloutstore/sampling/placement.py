@@ -69,8 +69,10 @@ class Placement:
 
     def find(self, episodes: Indices, starts: Indices) -> Indices:
         """The inverse of `locate`, and -1 where there is no such window."""
-        ranks, off_grid = np.divmod(starts - self._first, self._stride)
-        exists = (ranks.view(np.uint64) < self.counts.take(episodes).view(np.uint64)) & (off_grid == 0)
+        ranks = starts - self._first
+        if self._stride > 1:
+            ranks = np.where(ranks % self._stride, -1, ranks // self._stride)
+        exists = ranks.view(np.uint64) < self.counts.take(episodes).view(np.uint64)  # a negative rank is huge
         return np.where(exists, self.bounds.take(episodes) + ranks, -1)
 
 

@@ -37,9 +37,9 @@ class Delivery:
 
     def batches(self, array: NDArray[Any], shape: tuple[int, ...]) -> Iterable[Any]:
         """Cuts an allocated array into batches whose leading axes are `shape`."""
-        grouped = array.reshape(-1, *shape, *array.shape[1:])
+        grouped = (array,) if shape == (len(array),) else array.reshape(-1, *shape, *array.shape[1:])
         if array.dtype.hasobject:
-            return list(grouped.tolist())
+            return [texts.tolist() for texts in grouped]
         # Not views of one tensor: those share a version counter, so changing one would upset autograd for all.
         tensors = map(torch.from_numpy, grouped)
         return tensors if self._device.type == "cpu" else (tensor.to(self._device) for tensor in tensors)
