@@ -30,7 +30,7 @@ def cut_flat(table: Table, reading: Reading) -> list[SourceEpisode]:
     bounds = [0, *found.cuts.tolist(), steps]
     count, roles = len(bounds) - 1, reading.roles(table)
     parts: list[Table] = [{} for _ in range(count)]
-    timed, rest = timed_arrays(table, reading), {}
+    timed, rest = timed_arrays(table, reading, (steps,)), {}
     for key, value in table.items():
         is_step = key in timed and (
             is_near(len(timed[key]), steps) or len(timed[key]) == steps + count or _must_be_timed(key, roles)

@@ -67,8 +67,8 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     told = markers.keyword(reading)
     if told == "file":
         return None
-    timed, roles = timed_arrays(table, reading), reading.roles(table)
-    core = {key: a for key, a in timed.items() if key in roles or folded(key) in _LATENTS} or timed
+    roles = reading.roles(table)
+    core = _core(timed_arrays(table, reading), roles)
     deep = {key: array for key, array in core.items() if array.ndim > 1}
     if not deep:
         if told:
@@ -76,6 +76,9 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
         return None
     lead = min(deep, key=lambda key: (roles.get(key) not in ("reward", "action"), deep[key].shape[:2]))
     count, steps = deep[lead].shape[:2]
+    timed = timed_arrays(table, reading, (count, steps))
+    core |= _core(timed, roles)
+    deep = {key: array for key, array in core.items() if array.ndim > 1}
     if reading.options.boundaries is None:
         if key := _environment_count(table, core, reading):
             reading.guess(f"the first axis counts steps and the second environments, as {key!r} tells")
@@ -97,6 +100,8 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     has_flat_steps = any(array.ndim == 1 and roles.get(key) == "action" for key, array in core.items())
     lengths, spent = (None, ()) if has_flat_steps else _stated_lengths(table, core, lead, reading)
     if not told and lengths is None and (reading.options.boundaries or not _is_stack(core, deep, roles, steps)):
+        if steps == 1 and len(deep) == len(core) > 1 and not reading.options.boundaries:
+            reading.guess("the first axis counts steps. For episodes of one step, set `boundaries` to 'stacked'")
         return None
     lengths = _lengths_by_flags(table, deep[lead].shape[:2], reading, told) if lengths is None else lengths
     reading.guess("the first axis counts episodes and the second steps")
@@ -114,6 +119,11 @@ def cut_stacked(table: Table, reading: Reading) -> list[SourceEpisode] | None:
     if spent or (lengths < steps).any():
         return rows
     return [episode for row in rows for episode in _cut_again(dict(row.values), row.label, reading)]
+
+
+def _core(timed: dict[str, Array], roles: dict[str, str]) -> dict[str, Array]:
+    """The arrays whose shapes decide the layout."""
+    return {key: array for key, array in timed.items() if key in roles or folded(key) in _LATENTS} or dict(timed)
 
 
 def _environment_count(table: Table, core: dict[str, Array], reading: Reading) -> str | None:
@@ -251,7 +261,7 @@ def _lengths_by_flags(table: Table, shape: tuple[int, ...], reading: Reading, to
     """Rows end at their first flag if nothing but filler follows it."""
     count, steps = shape
     full = np.full(count, steps, np.int64)
-    timed, roles = timed_arrays(table, reading), reading.roles(table)
+    timed, roles = timed_arrays(table, reading, shape), reading.roles(table)
     flags = [timed[key] for key in markers.end_flags(table, reading) if key in timed]
     flags = [array for array in flags if array.shape in (shape, (*shape, 1)) and array.dtype.kind != "O"]
     data = [a for key, a in timed.items() if roles.get(key) in ("obs", "action", "reward") or folded(key) in _LATENTS]

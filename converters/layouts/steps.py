@@ -14,15 +14,15 @@ from .tree import ARRAYS, Filled, Ragged, Table, flatten, settled, unused
 _MAX_SHARED_BYTES = 1 << 16
 
 
-def timed_arrays(table: Table, reading: Reading) -> dict[str, Array]:
-    """The arrays that may have a row for each step."""
+def timed_arrays(table: Table, reading: Reading, axes: tuple[int, ...] = ()) -> dict[str, Array]:
+    """The arrays that may have a row for each step. Dropped ones that start with `axes` still help to cut them."""
     roles = reading.roles(table)
     return {
         key: value
         for key, value in table.items()
         if isinstance(value, ARRAYS)
         and value.ndim
-        and not reading.options.drops(key, roles.get(key))
+        and (not reading.options.drops(key, roles.get(key)) or (axes and value.shape[: len(axes)] == axes))
         and key not in reading.options.per_episode
     }
 
@@ -30,6 +30,8 @@ def timed_arrays(table: Table, reading: Reading) -> dict[str, Array]:
 def guide(table: Table, reading: Reading) -> Array:
     """The array whose rows are the steps: observations may have one more, and flags one per episode."""
     arrays, roles = timed_arrays(table, reading), reading.roles(table)
+    if (agreed := _agreed_rewards(table, roles)) is not None:
+        return agreed
     for wanted in (("reward",), ("action",), ("next_obs",), ("obs", *FLAGS)):
         if found := [array for key, array in arrays.items() if roles.get(key) in wanted]:
             return _most_usual(found)
@@ -40,6 +42,16 @@ def guide(table: Table, reading: Reading) -> Array:
         causes = "".join(f"; {key or 'it'}: {v.reason}" for key, v in table.items() if isinstance(v, Unstorable))
         raise NotRolloutsError(f"it holds no array with a row for each step{causes[:300]}.")
     return _most_usual(list(arrays.values()))
+
+
+def _agreed_rewards(table: Table, roles: dict[str, str]) -> Array | None:
+    """Rewards as long as the observations and an end flag tell the steps, even where `drop` names them."""
+    arrays = [(role, value) for key, role in roles.items() if isinstance(value := table[key], ARRAYS) and value.ndim]
+    for rewards in (array for role, array in arrays if role == "reward"):
+        agreeing = {role for role, array in arrays if len(array) == len(rewards)}
+        if "obs" in agreeing and not agreeing.isdisjoint(FLAGS):
+            return rewards
+    return None
 
 
 def _most_usual(arrays: list[Array]) -> Array:

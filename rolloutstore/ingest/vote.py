@@ -63,7 +63,7 @@ def _rule(key: str, role: str | None, cases: list[_Case], everywhere: bool, opti
         return Rule(NOTHING)
 
     if options.drops(key, role):
-        return nothing("`drop` names it")
+        return replace(nothing("`drop` names it"), role=role)  # its length still tells a plan of actions
     essential = role in ("obs", "action", "reward") and "/" not in key
     faults = [(c.found.fault or ("it is empty" if c.found.shape[:1] == (0,) else ""), c.episodes) for c in cases]
     sound = [case for case, (fault, _) in zip(cases, faults, strict=True) if not fault]

@@ -9,10 +9,14 @@ from conversion.sources import (
     joined,
     made,
     make_episodes,
+    pictures,
     refusal,
+    save_frames,
+    save_npzs,
     save_pickle,
     steps_of,
     transitions,
+    with_flag,
 )
 
 EPISODES = make_episodes()
@@ -140,3 +144,39 @@ def test_numbered_columns_of_equal_length_stay_columns(src):
 def test_a_tuple_of_ragged_columns(src):
     columns = tuple([episode[name] for episode in EPISODES] for name in EPISODES[0])
     assert_holds(convert(save_pickle(src / "a.pkl", columns)), EPISODES)
+
+
+def test_a_stack_of_one_step_episodes_is_reported_and_can_be_told(src, capsys):
+    truth = make_episodes((1, 1, 1))
+    path = npz(src, **{name: rows[:, None] for name, rows in joined(truth).items()})
+    assert len(convert(path, progress=True)) == 1
+    assert "'stacked'" in "".join(capsys.readouterr())
+    assert_holds(convert(path, boundaries="stacked"), truth)
+
+
+@pytest.mark.parametrize("dropped", ["obs", "reward", "done"])
+def test_a_dropped_column_still_tells_how_much_of_a_plan_ran(src, dropped):
+    truth = with_flag(EPISODES)
+    save_npzs(src, [{**e, "action": np.resize(e["action"], (20, 2))} for e in truth])
+    assert_holds(convert(src, drop=[dropped]), [{k: v for k, v in e.items() if k != dropped} for e in truth])
+
+
+def test_a_dropped_flag_still_ends_padded_episodes(src):
+    assert_holds(convert(npz(src, **padded(), dones=PLACES >= SIZES - 1), drop=["done"]), EPISODES)
+
+
+def test_dropped_states_still_show_that_a_task_has_demos(src):
+    actions = [{"action": episode["action"]} for episode in make_episodes((5, 5, 5))]
+    task = {"demoX": np.ones((3, 5, 4)), "demoU": np.stack([episode["action"] for episode in actions])}
+    assert_holds(convert(save_pickle(src / "1.pkl", task), drop=["obs"]), actions)
+
+
+@pytest.mark.parametrize("dropped", ["ep", "fr"])
+def test_dropped_numbers_still_find_the_frames(src, dropped):
+    screens = [pictures(np.random.default_rng(seed), 7) for seed in (0, 1)]
+    for number, frames in zip((3, 4), screens, strict=True):
+        save_frames(src / "screen" / str(number), frames, first=10)
+    rows = np.zeros(8, [("ep", "i8"), ("fr", "i8"), ("traj", "i8"), ("a", "i8"), ("r", "f4")])
+    rows["ep"], rows["fr"], rows["traj"] = np.repeat([3, 4], 4), np.tile(np.arange(13, 17), 2), 3
+    np.save(made(src / "trajectory/3.npy"), rows)
+    assert_holds(convert(src, drop=[dropped]), [{"obs": frames[3:]} for frames in screens])
