@@ -1,6 +1,7 @@
 """A wide column on disk: a Zarr v3 array in one shard file, whose inner chunks are whole rows."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ CODECS = ("auto", *STORED_CODECS)
 MAX_CHUNK_BYTES = 1 << 26
 CHUNK_BYTES = 200_000
 _LEVEL = 5
-_SAMPLE_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 22
+_SAMPLE_CHUNKS = 6
 _WORTHWHILE_RATIO = 1.5
 
 # Blosc's own threads order the blocks differently from run to run. zarr-python sets this too.
@@ -91,7 +93,7 @@ def _metadata(column: Column, rows: int, location: ShardLocation) -> bytes:
 
 
 class ShardWriter:
-    """Streams rows into a shard. A chunk past the first megabyte decides the codec, where that is "auto"."""
+    """Streams rows into a shard. A sample of the first few megabytes decides the codec, where that is "auto"."""
 
     def __init__(self, directory: Path, stem: str, column: Column, codec: str) -> None:
         self._directory, self._column, self._codec = directory, column, codec
@@ -108,7 +110,7 @@ class ShardWriter:
     def append(self, rows: NDArray[Any]) -> None:
         self._rows += len(rows)
         data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
-        if len(self._waiting) + len(data) < _SAMPLE_BYTES:
+        if len(self._waiting) + len(data) < (_SAMPLE_BYTES if self._codec == "auto" else CHUNK_BYTES):
             self._waiting += data
         else:
             self._write_whole_chunks(data)
@@ -134,10 +136,15 @@ class ShardWriter:
         disk.sync(self._directory / self._array)
         return location, {metadata: described, self._file: FileEntry(self._written, hex_crc32c(index))}
 
-    def _choose_codec(self, sample: bytes | memoryview) -> None:
+    def _encode(self, chunks: list[Any]) -> list[bytes]:
+        tried: dict[int, bytes] = {}
         if self._codec == "auto":
-            gain = len(sample) / len(encode_chunk(sample, "lz4", self._column))
-            self._codec = "lz4" if gain >= _WORTHWHILE_RATIO else "raw"
+            # Spread out, since frames come in spells: a blank start, a noisy night.
+            sample = range(len(chunks) - 1, -1, -math.ceil(len(chunks) / _SAMPLE_CHUNKS))
+            tried = {i: encode_chunk(chunks[i], "lz4", self._column) for i in sample}
+            gain = len(tried) * len(chunks[0]) / sum(map(len, tried.values()))
+            self._codec, tried = ("lz4", tried) if gain >= _WORTHWHILE_RATIO else ("raw", {})
+        return [tried.get(i) or encode_chunk(chunk, self._codec, self._column) for i, chunk in enumerate(chunks)]
 
     def _write_whole_chunks(self, data: bytes | memoryview) -> None:
         """Of the waiting bytes and `data`. Only what completes a waiting chunk is copied."""
@@ -147,8 +154,7 @@ class ShardWriter:
         chunks = [part[at : at + size] for part in parts for at in range(0, len(part), size)]
         rest = chunks.pop() if chunks and len(chunks[-1]) < size else b""
         if chunks:
-            self._choose_codec(chunks[-1])  # an episode's first frames are often blank
-            encoded = [encode_chunk(chunk, self._codec, self._column) for chunk in chunks]
+            encoded = self._encode(chunks)
             self._write(encoded)
             self._sizes += map(len, encoded)
         self._waiting = bytes(rest)

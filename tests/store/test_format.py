@@ -95,6 +95,16 @@ def test_auto_compresses_frames_and_leaves_noise_raw(tmp_path):
     assert (columns["flat"]["codec"], columns["noise"]["codec"]) == ("lz4", "raw")
 
 
+@pytest.mark.parametrize(("noisy", "codec"), [(slice(200, 340), "lz4"), (slice(30, None), "raw")])
+def test_auto_is_not_misled_by_one_spell_of_frames(tmp_path, noisy, codec):
+    frames = np.zeros((340, 64, 64, 3), np.uint8)
+    frames[noisy] = random_bits(np.random.default_rng(0), "u1", frames[noisy].shape)
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"obs": frames})
+    assert json.loads((tmp_path / "s/manifest.json").read_text())["segments"][0]["columns"]["obs"]["codec"] == codec
+    assert same_bits(rs.open(tmp_path / "s")[0]["obs"], frames)
+
+
 def test_any_text_is_safe_as_a_column_name(tmp_path):
     names = ["../../up", "Obs", "obs", "OBS", "steps", "episodes", "", "a\0b", "日本", "x" * 500, "con", "a.zarr"]
     columns = {name: np.full((3, 2000 if i % 2 else 2), i, np.uint8) for i, name in enumerate(names)}
