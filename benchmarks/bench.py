@@ -51,6 +51,8 @@ class Bench:
         for name in ready:
             measured = results[name]["rounds"]
             results[name] |= {key: statistics.median(one[key] for one in measured) for key in measured[0]}
+            # Sampling can miss a peak but not invent one.
+            results[name]["private_bytes"] = max(one["private_bytes"] for one in measured)
         return results
 
     def _prepare(self, row: Row, entry: Entry) -> _Ready:
