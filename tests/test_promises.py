@@ -93,6 +93,16 @@ def test_the_version_names_the_kernel(monkeypatch):
     assert printed == f"rolloutstore {rs.__version__} (C kernel, portable)\n"
 
 
+def test_a_split_holds_out_the_same_episodes_in_every_release(tmp_path):
+    """The hash shares its mixer with the shuffle, so tuning that would move validation data into training."""
+    with rs.Writer(tmp_path / "s") as writer:
+        for number in range(40):
+            writer.add({"x": [number]}, meta={"task": f"task {number % 4}"})
+    store = rs.open(tmp_path / "s")
+    assert store.split(0.25, seed=0)[1].episodes["id"].to_pylist() == [1, 3, 6, 9, 12, 13, 15, 20, 25, 26, 35]
+    assert set(store.split(0.5, seed=0, by="task")[1].episodes["task"].to_pylist()) == {"task 1"}
+
+
 def version_1_episode(number):
     """What data/version-1.rollouts holds. `obs` begins with two rows of history."""
     steps = 2 + number
