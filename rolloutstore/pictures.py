@@ -1,5 +1,6 @@
 """Which rows are pictures, and how they are resized. Converting, saving and reading all resize alike."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,36 @@ from numpy.typing import NDArray
 
 Size = tuple[int, int]  # height and width
 
+_DEPTH_OR_LABELS = re.compile("depth|disparity|seg|mask|label|semantic|instance", re.IGNORECASE)
+_NOT_PIXELS = re.compile("embed|feature|token|latent|attention|(?<![a-z])action", re.IGNORECASE)
+
 
 def is_picture(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
     """Of one row. Bytes in two or three axes are pictures; other numbers only if too many for a small matrix."""
     least = 4 if dtype in (np.uint8, np.uint16) else 8 if len(shape) == 3 else 32
     return len(shape) in (2, 3) and dtype.kind in "uif" and sorted(shape)[-2] >= least
+
+
+def can_be_resized(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    return is_picture(np.dtype(np.uint8) if dtype.kind == "b" else dtype, shape)
+
+
+def holds_depth_or_labels(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether a blend of two pixels would be a value that was never recorded, such as a class between 1 and 9."""
+    if dtype == np.uint16 and _channels(shape) == 1:
+        return True
+    return bool(_DEPTH_OR_LABELS.search(name)) and not _NOT_PIXELS.search(name)
+
+
+def is_resized_unasked(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether `resize=(h, w)` applies. Other matrices may be embeddings, so they have to be named."""
+    if not can_be_resized(dtype, shape) or _channels(shape) > 4 or _NOT_PIXELS.search(name):
+        return False
+    return dtype == np.uint8 or holds_depth_or_labels(name, dtype, shape)
+
+
+def _channels(shape: tuple[int, ...]) -> int:
+    return 1 if len(shape) == 2 else shape[0] if has_channels_first(shape) else shape[-1]
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
@@ -25,6 +51,24 @@ def as_planes(rows: NDArray[Any], channels_first: bool) -> NDArray[Any]:
 
 def resized_shape(shape: tuple[int, ...], size: Size) -> tuple[int, ...]:
     return (shape[0], *size) if has_channels_first(shape) else (*size, *shape[2:])
+
+
+def is_blended(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether resizing blends pixels. If not, it takes the nearest one."""
+    return (dtype.kind == "f" or dtype in (np.uint8, np.uint16)) and not holds_depth_or_labels(name, dtype, shape)
+
+
+def resized_column(name: str, rows: NDArray[Any], size: Size) -> NDArray[Any]:
+    """By the filter that suits the column."""
+    return (resized if is_blended(name, rows.dtype, rows.shape[1:]) else resized_to_nearest)(rows, size)
+
+
+def resized_to_nearest(rows: NDArray[Any], size: Size) -> NDArray[Any]:
+    first = 2 if has_channels_first(rows.shape[1:]) else 1
+    for axis, side in enumerate(size, first):
+        centres = (2 * np.arange(side) + 1) * rows.shape[axis] // (2 * side)
+        rows = rows.take(centres, axis)
+    return rows
 
 
 def resized(rows: NDArray[Any], size: Size) -> NDArray[Any]:

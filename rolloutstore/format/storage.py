@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,13 +94,25 @@ class Storage(ABC):
         self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion, size: pictures.Size
     ) -> int:
         """As `gather`, for pictures that are resized before they are converted."""
+        return self.gather_changed(rows, count, out, runs, conversion, partial(pictures.resized, size=size))
+
+    def gather_changed(
+        self,
+        rows: Indices,
+        count: int,
+        out: NDArray[Any],
+        runs: Indices,
+        conversion: Conversion,
+        change: Callable[[NDArray[Any]], NDArray[Any]],
+    ) -> int:
+        """As `gather`, for rows that go through a function before they are converted."""
         steps, targets, decoded = np.arange(count), out.reshape(len(out) * count, -1), 0
         distinct, which = np.unique((rows[:, None] + steps).reshape(-1), return_inverse=True)
         places = (runs[:, None] * count + steps).reshape(-1)
         for part in slices(len(distinct), self.column.row_bytes):
             stored = np.empty((part.stop - part.start, *self.column.shape), self.column.dtype)
             decoded += self.gather(distinct[part], 1, stored.reshape(len(stored), -1), np.arange(len(stored)), COPY)
-            small = pictures.resized(stored, size)
+            small = change(stored)
             for at in np.flatnonzero((part.start <= which) & (which < part.stop)).tolist():
                 convert(small[which[at] - part.start], small[0].nbytes, targets[places[at]], conversion)
         return decoded
@@ -151,15 +164,19 @@ class KernelStorage(Storage):
 class ResizedStorage(Storage):
     """Another one's pictures, at another size."""
 
-    def __init__(self, storage: Storage, column: Column, size: pictures.Size) -> None:
+    def __init__(self, storage: Storage, name: str, column: Column, size: pictures.Size) -> None:
         super().__init__(column, storage.rows)
         self._storage, self._size = storage, size
+        self._is_blended = pictures.is_blended(name, column.dtype, storage.column.shape)
 
     def fetch(self, rows: Indices, count: int) -> None:
         self._storage.fetch(rows, count)
 
     def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
-        return self._storage.gather_resized(rows, count, out, runs, conversion, self._size)
+        if self._is_blended:
+            return self._storage.gather_resized(rows, count, out, runs, conversion, self._size)
+        nearest = partial(pictures.resized_to_nearest, size=self._size)
+        return self._storage.gather_changed(rows, count, out, runs, conversion, nearest)
 
 
 def bad_file(error: GatherError) -> BadFileError:

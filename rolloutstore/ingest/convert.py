@@ -45,7 +45,7 @@ def convert(
     per_episode: str | Iterable[str] | None = None,
     boundaries: int | str | Iterable[str] | None = None,
     trim: bool | str = False,
-    resize: int | tuple[int, int] | None = None,
+    resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = None,
     gray: bool = False,
     bgr: bool | str | Iterable[str] | None = None,
     min_length: int = 1,
@@ -75,7 +75,8 @@ def convert(
     boundaries: the column or columns that cut episodes, a fixed number of steps, "file" (never cut),
         "stacked" (episodes, steps, ...) or "time_major" (steps, environments, ...).
     trim: cut columns of unequal length to the shortest. "start" cuts their first rows, so that their ends meet.
-    resize, gray: (height, width), bilinear, and luma, for each column of pictures.
+    resize: (height, width) for uint8 pictures, depth and labels, or a dict of sizes by column.
+    gray: luma, for each column of pictures.
     bgr: the columns whose red and blue are swapped, or True for all.
     min_length: leave out shorter episodes.
     files: glob patterns of the files to read.

@@ -28,7 +28,7 @@ class Options:
     per_episode: list[str] = field(default_factory=list)
     boundaries: int | list[str] | None = None
     trim: bool | str = False
-    resize: list[int] | None = None
+    resize: list[int] | dict[str, list[int]] | None = None
     gray: bool = False
     bgr: list[str] = field(default_factory=list)
     min_length: int = 1
@@ -60,6 +60,12 @@ def is_named(names: Iterable[str], key: str, role: str | None = None) -> bool:
 def checked_options(given: Mapping[str, Any]) -> Options:
     """`Options` from the looser forms that `convert` accepts."""
     return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+
+
+def _resize(option: str, value: Any) -> list[int] | dict[str, list[int]] | None:
+    if isinstance(value, Mapping):
+        return {name: list(picture_size(size)) for name, size in value.items()}
+    return None if value is None else list(picture_size(value))
 
 
 def one_of(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
@@ -138,7 +144,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "per_episode": _names,
     "boundaries": _boundaries,
     "trim": lambda option, value: one_of(option, value, (False, True, "start")),
-    "resize": lambda option, value: None if value is None else list(picture_size(value)),
+    "resize": _resize,
     "gray": lambda option, value: one_of(option, value, (False, True)),
     "bgr": lambda option, value: _names(option, ALL_PICTURES if value is True else value or None),
     "min_length": lambda option, value: whole_number(option, value, 1),

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError
-from rolloutstore.ingest.options import ALL_PICTURES, Options, is_named
+from rolloutstore.ingest.options import ALL_PICTURES, is_named
 from rolloutstore.ingest.protocol import SourceEpisode
 from rolloutstore.ingest.rows import Array, EncodedRows, LazyRows, is_near, mapped
 from rolloutstore.ingest.source import Reading
 from rolloutstore.media import rows as media
+from rolloutstore.store.arguments import picture_sizes, size_for
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -27,6 +28,7 @@ def with_pictures_changed(episode: SourceEpisode, reading: Reading) -> SourceEpi
     if not (options.resize or options.gray or options.bgr):
         return episode
     values, history, roles = dict(episode.values), dict(episode.history), reading.roles(episode.values)
+    sizes = picture_sizes(options.resize)
     for key, value in episode.values.items():
         if not isinstance(value, np.ndarray | LazyRows):
             continue
@@ -38,10 +40,12 @@ def with_pictures_changed(episode: SourceEpisode, reading: Reading) -> SourceEpi
             raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {value.shape[1:]} are no colour pictures.")
         is_asked = ALL_PICTURES in options.bgr or any(is_named(options.bgr, name, roles.get(key)) for name in names)
         swap = has_colour and is_asked
-        if swap or (is_frames and (options.resize or options.gray)):
-            change = partial(_changed, options=options, swap=swap)
+        name = next((name for name in (*names, roles.get(key)) if name in sizes), options.rename.get(key, key))
+        size = size_for(sizes, name, value.dtype, value.shape[1:]) if is_frames or name in sizes else None
+        if swap or size or (is_frames and options.gray):
+            change = partial(_changed, name=name, size=size, gray=options.gray, swap=swap)
             values[key] = changed = mapped(value, change)
-            if (encoded := media.encoded_of(value)) is not None and not (options.resize or options.gray):
+            if (encoded := media.encoded_of(value)) is not None and not (size or options.gray):
                 values[key] = _offering(changed, encoded.swapped())
             history |= {key: mapped(history[key], change)} if key in history else {}
             reading.pictures = True
@@ -58,13 +62,13 @@ def _planes(rows: NDArray[Any]) -> NDArray[Any]:
     return pictures.as_planes(rows, pictures.has_channels_first(rows.shape[1:]))
 
 
-def _changed(rows: NDArray[Any], options: Options, swap: bool) -> NDArray[Any]:
+def _changed(rows: NDArray[Any], name: str, size: pictures.Size | None, gray: bool, swap: bool) -> NDArray[Any]:
     if swap:
         rows = rows.copy()
         _planes(rows)[:, :3] = _planes(rows)[:, 2::-1].copy()
-    if options.gray and _planes(rows).shape[1] <= 4:
+    if gray and _planes(rows).shape[1] <= 4:
         rows = _gray(_planes(rows))
-    return pictures.resized(rows, (options.resize[0], options.resize[1])) if options.resize else rows
+    return pictures.resized_column(name, rows, size) if size else rows
 
 
 def _gray(planes: NDArray[Any]) -> NDArray[Any]:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError
+from rolloutstore.format.codec_choice import EVERY_COLUMN, option_for
 
 _LARGEST_COUNT = 1 << 48  # so that arithmetic on counts stays inside int64
 
@@ -52,6 +54,25 @@ def picture_size(value: Any) -> tuple[int, int]:
     if len(sides) != 2:
         raise ArgumentError(f"resize must be (height, width) or one number, not {value!r}.")
     return whole_number("resize", sides[0], 1), whole_number("resize", sides[1], 1)
+
+
+def picture_sizes(value: Any) -> dict[str, tuple[int, int]]:
+    """`resize=` as a dict from columns or groups to sizes. The key "*" stands for all other pictures."""
+    given = {} if value is None else value if isinstance(value, Mapping) else {EVERY_COLUMN: value}
+    return {name: picture_size(size) for name, size in given.items()}
+
+
+def size_for(
+    sizes: Mapping[str, tuple[int, int]], name: str, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> tuple[int, int] | None:
+    """What `picture_sizes` says of one column. None leaves it as it is."""
+    if name in sizes:
+        if not pictures.can_be_resized(dtype, shape):
+            raise ArgumentError(f"resize names {name!r}, but its rows of {dtype}{list(shape)} are no pictures.")
+        return sizes[name]
+    if not pictures.is_resized_unasked(name, dtype, shape):
+        return None
+    return option_for(name, sizes) or sizes.get(EVERY_COLUMN)
 
 
 def plain_json(attrs: Mapping[str, Any]) -> dict[str, Any]:

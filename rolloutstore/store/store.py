@@ -32,7 +32,7 @@ from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.format.schema import Column
 from rolloutstore.kernel.source import Indices
 from rolloutstore.remote.url import Url, read_only, refuse_url
-from rolloutstore.store.arguments import integers, number_between, picture_size, plain_json, whole_number
+from rolloutstore.store.arguments import integers, number_between, plain_json, whole_number
 from rolloutstore.store.episode import Episode, as_positions
 from rolloutstore.store.maintain import column_changes, edits, values, verify
 from rolloutstore.store.maintain.column_job import ColumnJob
@@ -297,7 +297,7 @@ class Store:
         *,
         codec: CodecArgument | None = None,
         columns: str | Sequence[str] | None = None,
-        resize: int | tuple[int, int] | None = None,
+        resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = None,
         keep_ids: bool = False,
     ) -> "Store":
         """Copies these episodes into a new store. Each column keeps its codec, unless `codec` names another.
@@ -305,8 +305,8 @@ class Store:
         `columns` picks step columns or groups, and `resize` gives pictures this (height, width). Episodes get
         new ids in the view's order, or keep theirs and come in the order of those.
         """
-        names, size = None if columns is None else _listed(columns), None if resize is None else picture_size(resize)
-        copy_episodes([self._contents], Path(path), codec=codec, columns=names, size=size, keep_ids=keep_ids)
+        names = None if columns is None else _listed(columns)
+        copy_episodes([self._contents], Path(path), codec=codec, columns=names, resize=resize, keep_ids=keep_ids)
         return open_store(path)
 
     def verify(self) -> None:

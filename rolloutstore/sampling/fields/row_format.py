@@ -83,7 +83,7 @@ class RowFormat:
     def __init__(self, options: FormattedField, name: str, column: Column) -> None:
         self._stored, self._size = column, None if options.resize is None else picture_size(options.resize)
         if self._size:
-            if not pictures.is_picture(column.dtype, column.shape):
+            if not pictures.can_be_resized(column.dtype, column.shape):
                 raise ArgumentError(f"resize is for pictures, but {name!r} is {column}. Remove it.")
             shape = pictures.resized_shape(column.shape, self._size)
             self._size, column = None if shape == column.shape else self._size, replace(column, shape=shape)
@@ -127,7 +127,9 @@ class RowFormat:
         if not (np.isfinite(parts).all() and parts[1].all()):
             raise ArgumentError(f"The statistics for {self._name!r} are not finite. Look for inf or NaN in it.")
         if self._size:  # statistics are a picture too
-            parts = [pictures.resized(part.astype(np.float32), self._size) for part in parts]
+            is_blended = pictures.is_blended(self._name, self._stored.dtype, self._stored.shape)
+            resized = pictures.resized if is_blended else pictures.resized_to_nearest
+            parts = [resized(part.astype(np.float32), self._size) for part in parts]
         return [np.ascontiguousarray(self._transposed(part), self._working) for part in parts]
 
     def _kernel_conversion(self) -> Conversion | None:
@@ -148,7 +150,7 @@ class RowFormat:
 
     def apply(self, rows: NDArray[Any]) -> NDArray[Any]:
         """New, contiguous rows from stored ones."""
-        return self._converted(pictures.resized(rows, self._size) if self._size else rows)
+        return self._converted(pictures.resized_column(self._name, rows, self._size) if self._size else rows)
 
     def _converted(self, rows: NDArray[Any]) -> NDArray[Any]:
         values = np.array(self._transposed(checked_cast(rows, self._working, repr(self._name))), order="C")

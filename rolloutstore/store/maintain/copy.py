@@ -11,10 +11,12 @@ import numpy as np
 from tqdm import tqdm
 
 from rolloutstore.errors import ArgumentError, RolloutStoreWarning, SchemaError, unknown_column
-from rolloutstore.format.codec_choice import CodecArgument, CodecChoice, groups_of
+from rolloutstore.format.codec_choice import EVERY_COLUMN, CodecArgument, CodecChoice, check_keys, groups_of
 from rolloutstore.format.schema import Schema
 from rolloutstore.kernel.source import Indices
-from rolloutstore.store.maintain.rewrite import Size, resized_column, rewrite, stored_alike, working_bytes
+from rolloutstore.pictures import Size
+from rolloutstore.store.arguments import picture_sizes, size_for
+from rolloutstore.store.maintain.rewrite import resized_column, rewrite, stored_alike, working_bytes
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.write.builder import SEGMENT_BYTES, StagedSegment
 from rolloutstore.store.write.new_path import new_path
@@ -27,11 +29,13 @@ def copy_episodes(
     *,
     codec: CodecArgument | None,
     columns: Sequence[str] | None = None,
-    size: Size | None = None,
+    resize: object = None,
     keep_ids: bool = False,
 ) -> None:
     """The new store appears whole or not at all."""
-    choice, schema = CodecChoice(codec), _narrowed(_common_schema(sources), columns, size)
+    choice, schema = CodecChoice(codec), _narrowed(_common_schema(sources), columns)
+    sizes = _new_sizes(schema, picture_sizes(resize))
+    schema = replace(schema, columns={name: resized_column(c, sizes.get(name)) for name, c in schema.columns.items()})
     choice.check_names(schema.columns)
     choice.list_lossy(schema.columns)
     fields = {"schema": schema, "alignment": _alignment(sources), "attrs": _attrs(sources)}
@@ -45,7 +49,7 @@ def copy_episodes(
         for episodes in (source.take(part) for source in sources for part in _segments_of(source, choice)):
             names = [name for name in schema.columns if name in episodes.entry(0).columns]
             folder = scratch / str(len(staged))
-            segment = rewrite(episodes, names, folder, choice=choice, size=size, keep_ids=keep_ids)
+            segment = rewrite(episodes, names, folder, choice=choice, sizes=sizes, keep_ids=keep_ids)
             staged.append((segment, int(episodes.ids[0]) if keep_ids else None))
             bar.update(segment.entry.steps)
         create_store(partial, **fields)
@@ -78,7 +82,7 @@ def _in_order_of_ids(source: Contents) -> Contents:
     return source.take(positions)
 
 
-def _narrowed(schema: Schema, names: Sequence[str] | None, size: Size | None) -> Schema:
+def _narrowed(schema: Schema, names: Sequence[str] | None) -> Schema:
     if names is not None:
         known = dict.fromkeys(group for name in (*schema.columns, *schema.values) for group in groups_of(name))
         for name in set(names) - known.keys():
@@ -86,10 +90,18 @@ def _narrowed(schema: Schema, names: Sequence[str] | None, size: Size | None) ->
         schema = schema.renamed({name: None for name in schema.columns if set(names).isdisjoint(groups_of(name))})
         if not schema.columns:
             raise ArgumentError("columns names no step column, and a store needs one. Per-episode values always stay.")
-    columns = {name: resized_column(column, size) for name, column in schema.columns.items()}
-    if size and not any(resized_column(column, (0, 0)) != column for column in columns.values()):
-        raise ArgumentError(f"resize is for pictures, and none of {list(columns)} holds any. Leave it out.")
-    return replace(schema, columns=columns)
+    return schema
+
+
+def _new_sizes(schema: Schema, asked: Mapping[str, Size]) -> dict[str, Size]:
+    check_keys("resize", asked.keys() - {EVERY_COLUMN}, schema.columns)
+    sizes = {name: size for name, c in schema.columns.items() if (size := size_for(asked, name, c.dtype, c.shape))}
+    if asked and not sizes:
+        raise ArgumentError(
+            f"resize is for pictures, and none of {list(schema.columns)} holds uint8 pictures, depth or labels. "
+            "To resize another column, name it, as in resize={'obs': (64, 64)}."
+        )
+    return sizes
 
 
 def _common_schema(sources: Sequence[Contents]) -> Schema:

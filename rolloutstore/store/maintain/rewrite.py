@@ -1,6 +1,6 @@
 """Copies stored episodes into a new segment, column by column. Compaction, repair, saving and merging share it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from rolloutstore.format.schema import Column, Schema
 from rolloutstore.format.segment import Location, SegmentEntry, gaps_of
 from rolloutstore.format.storage import ColumnWriter, Encoding, Written
 from rolloutstore.kernel.source import Indices
+from rolloutstore.pictures import Size
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.read.episode_table import large_integers
 from rolloutstore.store.write.builder import StagedSegment, finish_segment, writing
 from rolloutstore.store.write.column_files import ColumnFiles
 
-Size = pictures.Size
 _KEEPING = Encoding(AUTO, {}, True)  # unlike Arrow, it keeps even the smallest frames encoded
 _LOSSY_RATIO = 16  # about what JPEG makes of camera frames
 
@@ -32,12 +32,13 @@ def rewrite(
     directory: Path,
     *,
     choice: CodecChoice | None = None,
-    size: Size | None = None,
+    sizes: Mapping[str, Size] | None = None,
     keep_ids: bool = True,
 ) -> StagedSegment:
-    """Each column keeps its codec, unless `choice` names another or its pictures are resized to `size`."""
+    """Each column keeps its codec, unless `choice` names another or `sizes` has a new size for its pictures."""
     stored = {name: episodes.schema.columns[name] for name in names}
-    columns = {name: resized_column(column, size) for name, column in stored.items()}
+    sizes = sizes or {}
+    columns = {name: resized_column(column, sizes.get(name)) for name, column in stored.items()}
     entries = [entry for entry, _ in episodes.by_segment()]
     encodings = {
         name: (choice and choice.named_for(name, column))
@@ -47,7 +48,8 @@ def rewrite(
     with writing(directory):
         files = ColumnFiles(directory, columns, encodings)
         for name, writer in files.writers.items():
-            episodes.column(name).copy_to(_Resizing(writer, size) if size and columns[name] != stored[name] else writer)
+            is_resized = columns[name] != stored[name]
+            episodes.column(name).copy_to(_Resizing(writer, name, sizes[name]) if is_resized else writer)
     table = episodes.table().drop_columns("id")
     arrays = {name: table[name].combine_chunks() for name in table.schema.names if table[name].null_count < len(table)}
     values = episodes.schema.values
@@ -56,9 +58,7 @@ def rewrite(
 
 
 def resized_column(column: Column, size: Size | None) -> Column:
-    if size is None or not pictures.is_picture(column.dtype, column.shape):
-        return column
-    return replace(column, shape=pictures.resized_shape(column.shape, size))
+    return column if size is None else replace(column, shape=pictures.resized_shape(column.shape, size))
 
 
 def kept_encoding(locations: Sequence[Location], name: str, column: Column, *, has_new_rows: bool) -> Encoding:
@@ -117,14 +117,14 @@ def working_bytes(entry: SegmentEntry, schema: Schema, choice: CodecChoice | Non
 
 
 class _Resizing(ColumnWriter):
-    def __init__(self, writer: ColumnWriter, size: Size) -> None:
-        self._writer, self._size = writer, size
+    def __init__(self, writer: ColumnWriter, name: str, size: Size) -> None:
+        self._writer, self._name, self._size = writer, name, size
 
     def announce(self, counts: Indices) -> None:
         self._writer.announce(counts)
 
     def append(self, rows: NDArray[Any]) -> None:
-        self._writer.append(pictures.resized(rows, self._size))
+        self._writer.append(pictures.resized_column(self._name, rows, self._size))
 
     def mark(self) -> Any:
         return self._writer.mark()

@@ -191,7 +191,7 @@ class ColumnReader:
             storage = self._own.segments[slot].storage(self._own.entries[slot], self.name, self._stored)
         except DamageError as damage:
             raise SlotError(slot, damage) from None
-        return ResizedStorage(storage, self.column, self._size) if self._size else storage
+        return ResizedStorage(storage, self.name, self.column, self._size) if self._size else storage
 
     def _load(self, slot: int) -> Source | Decoder:
         storage, reader = self._storage(slot), self._weak
