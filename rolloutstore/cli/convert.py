@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from rolloutstore.cli.codec_option import codec_option
 from rolloutstore.cli.read_option import read_option
@@ -59,10 +60,10 @@ def _size(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int
     callback=_boundaries,
     help="What cuts episodes: a column, a number of steps, file, stacked or time_major.",
 )
-@click.option("--trim", is_flag=True, help="Cut columns of unequal length to the shortest.")
+@click.option("--trim/--no-trim", help="Cut columns of unequal length to the shortest.")
 @click.option("--trim-start", is_flag=True, help="The same, but cut their first rows, so that their ends meet.")
 @click.option("--resize", metavar="HxW", callback=_size, help="Resize pictures (bilinear).")
-@click.option("--gray", is_flag=True, help="Store pictures as grey.")
+@click.option("--gray/--no-gray", help="Store pictures as grey.")
 @click.option("--bgr", multiple=True, metavar="NAME", callback=_names, help="Swap red and blue in a column, or in '*'.")
 @click.option("--min-length", default=1, metavar="STEPS", help="Leave out shorter episodes.")
 @click.option("--frames", metavar="FOLDER", help="Where the frames or GIFs are, if not inside SRC.")
@@ -75,7 +76,8 @@ def _size(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int
 @click.option("--workers", type=int, metavar="N", help="Processes to use. Default: every core.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares the file system.")
 @click.option("--progress/--quiet", default=True, help="Print bars, guesses and the summary, or only warnings.")
-def convert(src: str, dst: str, trim: bool, trim_start: bool, **options: Any) -> None:
+@click.pass_context
+def convert(context: click.Context, /, src: str, dst: str, **options: Any) -> None:
     """Convert the rollouts in SRC, a file or folder, into a store at DST.
 
     The same command resumes after an interruption, and appends files that are new. SRC is only read.
@@ -88,4 +90,10 @@ def convert(src: str, dst: str, trim: bool, trim_start: bool, **options: Any) ->
       rolloutstore convert trials trials.rollouts --read my.py:episodes --files '*.bag'
       rolloutstore convert runs runs.rollouts --resize 64x64 --dtypes obs=float16
     """
-    run_conversion(src, dst, trim="start" if trim_start else trim, **options)
+    # Only what was typed is passed on, since that overrides a recipe.
+    typed = {
+        name: value for name, value in options.items() if context.get_parameter_source(name) != ParameterSource.DEFAULT
+    }
+    if typed.pop("trim_start", False):
+        typed["trim"] = "start"
+    run_conversion(src, dst, **typed)

@@ -16,7 +16,10 @@ from rolloutstore.text import counted, printable
 @click.option("--format", metavar="FORMAT", help="Needed unless OUT ends in .npz, .parquet or .zarr.")
 @click.option("--column", "columns", multiple=True, metavar="NAME", help="Only this step column. May be repeated.")
 @click.option("--fps", type=float, help="The frame rate of a LeRobot dataset, if the store has none.")
-def export(store: Place, out: Path, format: str | None, columns: tuple[str, ...], fps: float | None) -> None:
+@click.option("--stand-ins", is_flag=True, help="Make up what Minari needs and the store lacks, such as rewards of 0.")
+def export(
+    store: Place, out: Path, format: str | None, columns: tuple[str, ...], fps: float | None, stand_ins: bool
+) -> None:
     """Write a store in another format. `convert` reads each of them back.
 
     \b
@@ -33,7 +36,7 @@ def export(store: Place, out: Path, format: str | None, columns: tuple[str, ...]
       rolloutstore export car.rollouts episodes --format npz
     """
     opened = open_store(store)
-    hints = run_export(opened, out, format, columns or None, fps)
+    hints = run_export(opened, out, format, columns or None, fps, stand_ins)
     lines = [f"Wrote {out}: {counted(len(opened), 'episode')}, {counted(opened.num_steps, 'step')}", *hints]
     if any(opened.episodes["source"].unique().to_pylist()):
         lines.append("The episodes' sources are not exported.")

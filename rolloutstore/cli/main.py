@@ -53,11 +53,15 @@ class _Commands(click.Group):
                     raise click.UsageError(without_credentials(error.format_message()), error.ctx) from None
                 raise
             except (RolloutStoreError, OSError) as error:
-                raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+                raise click.ClickException(_printable_lines(error)) from None
+
+
+def _printable_lines(message: object) -> str:
+    return "\n".join(map(printable, str(message).split("\n")))
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {printable(str(message))}", file=sys.stderr)
+    print(f"Warning: {_printable_lines(message)}", file=sys.stderr)
 
 
 def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:

@@ -3,13 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
-from rolloutstore.errors import PathExistsError, SourceError, StorageError
+from rolloutstore.errors import PathExistsError, SourceError, StorageError, UnsupportedFormatError
 from rolloutstore.ingest.convert import convert
 from rolloutstore.ingest.destination import earlier_runs
 from rolloutstore.ingest.journal import episode_name, unit_name
@@ -17,7 +18,7 @@ from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.recipe import Recipe
 from rolloutstore.ingest.registry import Lister
-from rolloutstore.ingest.survey import stamp_of
+from rolloutstore.ingest.survey import read_unit, signature_of, stamp_of
 from rolloutstore.kernel import backend
 from rolloutstore.platform import FileLock
 from rolloutstore.store.store import Store, open_store
@@ -44,10 +45,10 @@ def _first_usable(folder: Path, stamps: dict[str, str]) -> Store:
                     return open_store(path)
                 if writable:
                     print(f"Converting {str(folder)!r} into {str(path)!r}. Later runs reuse it.", flush=True)
-                    store: Store = convert(folder, path, codec=_codec(path))
+                    store: Store = convert(folder, path, **_codec_option(folder, path))
                     return store
                 causes.append(f"{str(path)!r} is not writable.")
-            except PathExistsError as error:
+            except (PathExistsError, UnsupportedFormatError) as error:
                 causes.append(str(error))
             except SourceError as error:
                 raise SourceError(
@@ -59,9 +60,20 @@ def _first_usable(folder: Path, stamps: dict[str, str]) -> Store:
     )
 
 
-def _codec(path: Path) -> str:
-    """These datasets read few frames at a place. "auto" goes on with whatever an existing store has recorded."""
-    return "auto" if earlier_runs(path)[1] or backend.native is None else "keyframe"
+def _codec_option(folder: Path, path: Path) -> dict[str, Any]:
+    """These datasets read few frames at a place, which `keyframe` does best. But video and JPEG stay as they are."""
+    if earlier_runs(path)[1] or backend.native is None:
+        return {}
+    with ExitStack() as cleanup:
+        source, listing = Lister(folder, path, cleanup)(Recipe())
+        for unit in listing.units:
+            with suppress(SourceError):  # the conversion reports it
+                fields = signature_of(read_unit(unit, source)[0]).fields
+                if any(found.encoding for found in fields):
+                    return {}
+                if not unit.incidental:
+                    break
+    return {"codec": "keyframe"}
 
 
 def _beside(folder: Path) -> Path:

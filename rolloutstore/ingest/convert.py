@@ -24,7 +24,7 @@ from rolloutstore.ingest.execute import Run
 from rolloutstore.ingest.findings import gather, relative
 from rolloutstore.ingest.fitting import note_edits
 from rolloutstore.ingest.names import usual_role
-from rolloutstore.ingest.options import Options, checked_options, one_of
+from rolloutstore.ingest.options import NOT_GIVEN, Options, checked_options, one_of
 from rolloutstore.ingest.plan import make_plan
 from rolloutstore.ingest.recipe import Recipe, read_recipe
 from rolloutstore.ingest.registry import Lister, source_path
@@ -39,21 +39,21 @@ def convert(
     src: str | os.PathLike[str],
     dst: str | os.PathLike[str],
     *,
-    rename: Mapping[str, str] | None = None,
-    drop: str | Iterable[str] | None = None,
-    dtypes: Mapping[str, DTypeLike] | None = None,
-    per_episode: str | Iterable[str] | None = None,
-    boundaries: int | str | Iterable[str] | None = None,
-    trim: bool | str = False,
-    resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = None,
-    gray: bool = False,
-    bgr: bool | str | Iterable[str] | None = None,
-    min_length: int = 1,
-    files: str | Iterable[str] | None = None,
-    frames: str | os.PathLike[str] | None = None,
-    encoding: str | None = None,
-    alignment: str | None = None,
-    codec: str | Mapping[str, str] = "auto",
+    rename: Mapping[str, str] | None = NOT_GIVEN,
+    drop: str | Iterable[str] | None = NOT_GIVEN,
+    dtypes: Mapping[str, DTypeLike] | None = NOT_GIVEN,
+    per_episode: str | Iterable[str] | None = NOT_GIVEN,
+    boundaries: int | str | Iterable[str] | None = NOT_GIVEN,
+    trim: bool | str = NOT_GIVEN,
+    resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = NOT_GIVEN,
+    gray: bool = NOT_GIVEN,
+    bgr: bool | str | Iterable[str] | None = NOT_GIVEN,
+    min_length: int = NOT_GIVEN,
+    files: str | Iterable[str] | None = NOT_GIVEN,
+    frames: str | os.PathLike[str] | None = NOT_GIVEN,
+    encoding: str | None = NOT_GIVEN,
+    alignment: str | None = NOT_GIVEN,
+    codec: str | Mapping[str, str] = NOT_GIVEN,
     read: Callable[[Path], Any] | None = None,
     recipe: str | os.PathLike[str] | Recipe | None = None,
     save_recipe: str | os.PathLike[str] | None = None,
@@ -85,7 +85,8 @@ def convert(
     alignment: "obs_first" or "action_first", where the layout does not tell.
     codec: a codec's name, or a dict from a column or group to one.
     read: a function of a file's path that yields a dict of arrays for each episode.
-    recipe, save_recipe: a TOML file to take every decision from, and one to write them to.
+    recipe, save_recipe: a TOML file to take every decision from, and one to write them to. An option that is
+        passed overrides the recipe, whatever its value.
     append: add this source to a store that has other episodes.
     on_error: "skip" goes on past bad files and lists them.
     workers, executor, scheduler: run on this many cores (default: all), on any `concurrent.futures.Executor`,
@@ -93,11 +94,12 @@ def convert(
     dry_run: write nothing, and return a report of episodes, columns, guesses, recipe and estimated size instead.
     progress: False prints nothing, but still warns of data that is left out.
     """
-    arguments, defaults = locals(), Options().to_json()
-    given = checked_options({each.name: arguments[each.name] for each in fields(Options)}).to_json()
+    arguments = locals()
+    given = {each.name: arguments[each.name] for each in fields(Options) if arguments[each.name] is not NOT_GIVEN}
     base = Recipe() if recipe is None else read_recipe(recipe)
-    options = replace(base.options, **{name: value for name, value in given.items() if value != defaults[name]})
-    asked = Asked(replace(base, options=options), recipe is not None, one_of("append", append, (False, True)))
+    options = checked_options(base.options.to_json() | given)
+    is_appended = one_of("append", append, (False, True))
+    asked = Asked(replace(base, options=options), recipe is not None, is_appended, frozenset(given))
     skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
     if read is not None and not callable(read):
         raise ArgumentError(f"read must be a function of a file's path, not {read!r:.60}.")

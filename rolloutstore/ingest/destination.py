@@ -27,6 +27,7 @@ class Asked:
     recipe: Recipe
     is_recipe_given: bool
     append: bool
+    passed: frozenset[str]  # the names of the options
 
 
 def earlier_runs(root: Path) -> tuple[Manifest | None, list[Journal]]:
@@ -73,7 +74,7 @@ def open_source(
         known = [unit for unit in listing.units if unit.name in journal.entries]
         if (is_sure or is_same_source(root, source, journal, known)) if known else journal.source == path:
             assert manifest is not None
-            _check_options(root, recipe.options, asked.recipe.options, manifest)
+            _check_options(root, recipe.options, asked, manifest)
             if not asked.is_recipe_given:
                 return journal, source, listing
             journal.is_recipe_given = True
@@ -92,7 +93,7 @@ def open_source(
         if journals and not asked.is_recipe_given:
             last = journals[-1]
             own = Options(files=recipe.options.files, frames=recipe.options.frames)
-            if recipe.options == own:
+            if asked.passed <= {"files", "frames"}:
                 journal.has_inherited_options = True
                 recipe = replace(recipe, options=replace(last.recipe.options, files=own.files, frames=own.frames))
             recipe, journal.outlines = replace(recipe, sections=last.recipe.sections), list(last.outlines)
@@ -100,11 +101,11 @@ def open_source(
     return journal, *lister(recipe)
 
 
-def _check_options(root: Path, recorded: Options, asked: Options, manifest: Manifest) -> None:
-    if asked == Options():
-        return
-    before, now = recorded.to_json(), asked.to_json()
-    if asked.alignment in (None, manifest.alignment):
+def _check_options(root: Path, recorded: Options, asked: Asked, manifest: Manifest) -> None:
+    before, now = recorded.to_json(), asked.recipe.options.to_json()
+    if now == Options().to_json():
+        now = before | {name: now[name] for name in asked.passed}
+    if now["alignment"] in (None, manifest.alignment):
         del now["alignment"]  # a saved recipe spells out the one that was inferred
     if changed := [f"`{name}` was {before[name]!r}" for name in now if now[name] != before[name]]:
         raise PathExistsError(

@@ -14,8 +14,7 @@ from typing import Any
 from rolloutstore.errors import UnsupportedFormatError
 from rolloutstore.format.manifest import Manifest, read_attachment
 from rolloutstore.ingest.contract import Contract, Rule
-from rolloutstore.ingest.options import Options
-from rolloutstore.ingest.recipe import VERSION_1_FORMATS, Recipe, from_document, writable
+from rolloutstore.ingest.recipe import Recipe, from_document, writable
 
 ATTACHMENT = "conversion.json"
 _VERSION = 2
@@ -109,9 +108,12 @@ def read_journals(root: Path, manifest: Manifest) -> list[Journal]:
     version = document.pop("version")
     if version not in (1, _VERSION):
         raise UnsupportedFormatError(f"{str(root)!r} was converted by a newer rolloutstore. Upgrade to continue.")
-    if version == 1:  # it has one source and no recipe
-        recipe = Recipe(Options(**document.pop("options")), formats=VERSION_1_FORMATS)
-        document = {"sources": [document | {"recipe": recipe.document()}]}
+    if version == 1:
+        raise UnsupportedFormatError(
+            f"{str(root)!r} was converted by an early rolloutstore, which recorded no recipe. It still opens, but it "
+            "cannot be resumed, added to by `convert`, or compared with its source. Convert into a new store. To "
+            "add other episodes, convert them by themselves and use `rolloutstore merge`."
+        )
     return [_journal(source, manifest.conversion["done"]) for source in document["sources"]]
 
 

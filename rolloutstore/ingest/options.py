@@ -17,6 +17,14 @@ from rolloutstore.ingest.names import under, usual_role, with_head
 from rolloutstore.store.arguments import picture_size, whole_number
 
 
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+NOT_GIVEN: Any = _NotGiven()  # tells an option that was left out from one that was passed at its default
+
+
 @dataclass(frozen=True)
 class Options:
     """Plain JSON values throughout, so that recorded options compare equal to the same ones given again."""

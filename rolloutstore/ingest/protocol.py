@@ -106,6 +106,7 @@ class SourceEpisode:
     history: dict[str, Array] = field(default_factory=dict)
     alignment: str | None = None
     keeps_names: bool = False  # `actions` is then not stored as `action`
+    any_final_row: bool = False  # a final row is stated, so a column of any name may have one
 
 
 Episodes = Iterable[Mapping[str, Any] | SourceEpisode]

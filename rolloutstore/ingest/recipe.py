@@ -54,7 +54,6 @@ _QUESTIONS: dict[str, Any] = ABOUT_TEXT | {
 _ONE_TABLE = ("marks", "fields")  # answered as a whole
 _FOR_EACH_NAME = ("cells", "lists")
 _VERSION = 1
-VERSION_1_FORMATS = ("export",)  # the only named format that a journal of version 1 knew
 _HEAD = "# How rolloutstore reads a source. Edit it, and give it back with --recipe. docs/converting.md explains it.\n"
 
 
@@ -71,11 +70,6 @@ class Recipe:
     ignore: tuple[str, ...] = ()
     roles: Mapping[str, str] = field(default_factory=dict)
     sections: tuple[Section, ...] = ()
-
-    @property
-    def is_of_version_1(self) -> bool:
-        """Whether it stands for a conversion that began without a recipe, and must go on as it began."""
-        return self.formats == VERSION_1_FORMATS
 
     def allows(self, name: str) -> bool:
         return self.formats is None or name in self.formats

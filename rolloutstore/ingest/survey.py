@@ -41,6 +41,7 @@ class Field(NamedTuple):
     described: bool = False  # it is per-episode, whatever its shape
     fault: str = ""  # why it cannot be stored
     is_unreadable: bool = False
+    may_be_final: bool = False  # whatever its role
     encoding: str = ""  # "video", "jpeg" or LOOSE_JPEG, if a store could keep its bytes
 
 
@@ -132,7 +133,17 @@ def signature_of(episode: SourceEpisode) -> Signature:
         elif row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
             fault = f"one row of shape {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"
         fields.append(
-            Field(key, dtype, tuple(array.shape), history, array is not value, fault, encoding=_encoding(array))
+            Field(
+                key,
+                dtype,
+                tuple(array.shape),
+                history,
+                array is not value,
+                fault,
+                False,
+                episode.any_final_row,
+                _encoding(array),
+            )
         )
     return Signature(episode.length, tuple(fields), episode.alignment, episode.keeps_names)
 

@@ -138,7 +138,7 @@ def _column(key: str, role: str | None, cases: list[_Case], options: Options, no
         if _majority((abs(count - size) <= 1, case.episodes) for count, case in rows):
             outlasts = any(abs(count - size) <= 1 and min(count, size) > case.steps for count, case in rows)
             plans = (size - 1, size, size + 1) if outlasts else (size,)
-    final = final and not must_equal_steps(role)
+    final = final and (cases[0].found.may_be_final or not must_equal_steps(role))
     return Rule(COLUMN, "", role, dtype, shape, final=final, history=history, plans=plans)
 
 

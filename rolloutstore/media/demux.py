@@ -68,15 +68,15 @@ def _open_file(path: Path, version: object) -> VideoRows:
 
 
 @contextmanager
-def demuxing(file: BinaryIO, **options: str) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """PyAV's first video stream of a file, and its packets."""
+def demuxing(file: BinaryIO, track: int = 0, **options: str) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """One of PyAV's video streams of a file, and its packets."""
     av = library("av")
     try:
         options = {"format_whitelist": _CONTAINERS, **options}
         with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.video or container.streams.video[0].codec_context is None:
+            if not container.streams.video or container.streams.video[track].codec_context is None:
                 raise MediaError("it holds no video that FFmpeg can decode")
-            video = container.streams.video[0]
+            video = container.streams.video[track]
             yield video, (packet for packet in container.demux(video) if packet.size)
     except av.FFmpegError as error:
         raise MediaError(f"it is no whole mp4, mkv, webm or avi video ({error.strerror})") from None
@@ -107,7 +107,7 @@ def _open(opener: Callable[[], BinaryIO]) -> VideoRows:
         may_reorder = video.codec_context.has_b_frames or (container, stream.format) == ("avi", "h264")
         # AVI has no times for showing, and a careless copy of a raw stream has none either: FFmpeg makes them up.
         is_stated = container != "avi" and ((np.diff(times) < 0).any() or ("mp4" in container and is_delayed))
-        is_certain = (is_stated or not may_reorder) and stream.format != "vp8"  # which has packets without a frame
+        is_certain = is_stated or not may_reorder
         is_certain = is_certain and len(np.unique(times)) == len(times) and (times[1:] > times[0]).all()
         pictures = [_picture_alone(stream, packets.read(key)) for key in keys[:2]]
         if is_certain and all(picture is not None and is_intra(picture) for picture in pictures):

@@ -31,18 +31,25 @@ def export(
     format: str | None = None,
     columns: str | Sequence[str] | None = None,
     fps: float | None = None,
+    stand_ins: bool = False,
 ) -> None:
     """Writes a store or view at a new path, whole or not at all. A warning names whatever the format cannot hold.
 
     format: "npz", "series", "parquet", "zarr", "minari" or "lerobot". A suffix of .npz (a series), .parquet or
         .zarr tells it.
     fps: the frame rate of a LeRobot dataset. The default is `attrs["fps"]`.
+    stand_ins: make up what Minari needs and the store lacks, such as rewards of 0. Otherwise that is an error.
     """
-    run_export(store if isinstance(store, Store) else open_store(store), Path(path), format, columns, fps)
+    run_export(store if isinstance(store, Store) else open_store(store), Path(path), format, columns, fps, stand_ins)
 
 
 def run_export(
-    store: Store, path: Path, format: str | None, columns: str | Sequence[str] | None, fps: float | None = None
+    store: Store,
+    path: Path,
+    format: str | None,
+    columns: str | Sequence[str] | None,
+    fps: float | None,
+    stand_ins: bool,
 ) -> list[str]:
     """Returns hints on using the export."""
     exporters = entry_points(group=GROUP)
@@ -55,7 +62,7 @@ def run_export(
     if fps is not None and format != "lerobot":
         raise ArgumentError(f"A {format} export has no frame rate. Leave fps out, or use store.set_attrs(fps=...).")
     with tqdm(unit="B", unit_scale=True, disable=None, delay=1, leave=False) as bar, new_path(path) as partial:
-        job = Export(store, path.expanduser(), [columns] if isinstance(columns, str) else columns, bar, fps)
+        job = Export(store, path.expanduser(), [columns] if isinstance(columns, str) else columns, bar, fps, stand_ins)
         exporters[format].load()(job, partial)
         for loss in job.losses:  # before it appears, in case warnings are errors
             warnings.warn(loss, RolloutStoreWarning, stacklevel=3)
@@ -66,11 +73,11 @@ class Export:
     """What to write, and ways to read it in bounded memory. An exporter is a function of this and a path."""
 
     def __init__(
-        self, store: Store, destination: Path, names: Sequence[str] | None, bar: Any, fps: float | None
+        self, store: Store, destination: Path, names: Sequence[str] | None, bar: Any, fps: float | None, stand_ins: bool
     ) -> None:
         self.store, self.destination, self.chosen, self._bar = store, destination, names is not None, bar
         self.columns = {name: store.schema[name] for name in (store.schema if names is None else names)}
-        self.contents, self.fps = contents_of(store), fps
+        self.contents, self.fps, self.stand_ins = contents_of(store), fps, stand_ins
         self.values = self.contents.schema.values
         self.losses: dict[str, None] = {}
         self.hints: dict[str, None] = {}

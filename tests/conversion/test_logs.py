@@ -81,3 +81,11 @@ def test_a_row_of_totals_is_no_step(src):
     assert [episode["reward"][:].tolist() for episode in store] == [[0.5, 1], [2]]
     (src / "log.csv").write_text("how,action,reward\nmin,1,0.5\nmax,0,1\n")
     assert convert(src)[0]["how"][:].tolist() == ["min", "max"]
+
+
+@pytest.mark.parametrize("word", ["none", "NA", "null", "-"])
+def test_a_word_for_nothing_is_text_unless_it_stands_among_numbers(src, word):
+    truth = {"action": np.array([word] * 2, object), "reward": np.array([np.nan, 0.5])}
+    assert_holds(convert(write(src / "a.csv", f"obs,action,reward\n1,{word},{word}\n2,{word},0.5\n")), [truth])
+    lines = write(src / "a.jsonl", 2 * (json.dumps({"obs": 1, "action": word}) + "\n"))
+    assert_holds(convert(lines), [{"action": truth["action"]}])

@@ -156,3 +156,10 @@ def test_names_cannot_drive_the_terminal(src, tmp_path):
     for extra in ([], ["--on-error", "skip"]):
         result = cli(src, tmp_path / "out", *extra)
         assert result.exit_code == (not extra) and "\\x1b[31m.npz" in result.output and "\x1b" not in result.output
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_quiet_warning_keeps_its_lines(src, tmp_path):
+    (save_npzs(src, EPISODES) / "episode_9.npz").write_bytes(b"")
+    output = cli(src, tmp_path / "out", "--quiet", "--on-error", "skip").output
+    assert output.startswith("Warning: The conversion skipped:\n") and "\\n" not in output

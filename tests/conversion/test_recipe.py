@@ -123,3 +123,25 @@ def test_a_store_refuses_a_recipe_that_reads_its_files_differently(src, tmp_path
     convert(src, tmp_path / "out")
     assert len(convert(src, tmp_path / "out", recipe=convert(src, dry_run=True).recipe)) == 3
     refusal(src, "read differently", dst=tmp_path / "out", recipe=edited(src, 'done = "ends"', 'level = "ids"'))
+
+
+@pytest.mark.parametrize(
+    ("saved", "passed", "flags"),
+    [
+        ({"codec": "jpeg"}, {"codec": "auto"}, ["--codec", "auto"]),
+        ({"gray": True}, {"gray": False}, ["--no-gray"]),
+        ({"min_length": 7}, {"min_length": 1}, ["--min-length", "1"]),
+        ({"resize": 8}, {"resize": None}, None),
+        ({"drop": "obs"}, {"drop": None}, None),
+        ({"boundaries": 2}, {"boundaries": None}, None),
+    ],
+)
+def test_an_option_at_its_default_overrides_a_recipe(src, tmp_path, saved, passed, flags):
+    rng, recipe = np.random.default_rng(0), tmp_path / "r.toml"
+    truth = [{"obs": rng.integers(0, 256, (n, 32, 32, 3), "u1"), "reward": np.ones(n)} for n in (6, 8)]
+    rs.convert(save_npzs(src, truth), tmp_path / "first", save_recipe=recipe, workers=1, **saved)
+    assert_holds(convert(src, recipe=recipe, **passed), truth)
+    refusal(src, "other options", error=rs.PathExistsError, dst=tmp_path / "first", **passed)
+    if flags:
+        CliRunner().invoke(main, ["convert", str(src), str(tmp_path / "out"), "--recipe", str(recipe), *flags])
+        assert_holds(rs.open(tmp_path / "out"), truth)

@@ -107,15 +107,16 @@ def test_a_worker_that_dies_gives_a_clear_error_and_the_run_resumes(mixed, out, 
     assert_holds(convert(mixed, out, workers=2), EPISODES)
 
 
-def test_a_conversion_that_version_1_began_resumes_and_appends(tmp_path):
+def test_a_conversion_without_a_recipe_opens_and_says_that_it_cannot_go_on(tmp_path):
     """The archive has the source `runs`, as `mixed` writes it, and the store of a run that stopped midway."""
     shutil.unpack_archive(Path(__file__).with_name("begun_by_version_1.zip"), tmp_path)
+    before = content(tmp_path / "store")
+    refusal(tmp_path / "runs", "new store", error=rs.UnsupportedFormatError, dst=tmp_path / "store")
+    assert content(tmp_path / "store") == before
     with pytest.warns(rs.RolloutStoreWarning, match="unfinished"):
-        assert 3 < len(rs.open(tmp_path / "store")) < len(EPISODES)
-    assert_holds(convert(tmp_path / "runs", tmp_path / "store"), EPISODES)
-    store = convert(save_npzs(tmp_path / "runs", EPISODES[:1], first=20), tmp_path / "store")
-    assert_holds(store, [*EPISODES, EPISODES[0]])
-    assert "10 episodes" in compare_with_source(store.path, tmp_path / "runs")
+        part = rs.open(tmp_path / "store")
+    assert len(part) > 3
+    assert_holds(part, EPISODES[: len(part)])
 
 
 def test_a_grown_source_appends_only_what_is_new(src, out):

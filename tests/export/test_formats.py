@@ -100,7 +100,8 @@ def test_minari_loads_and_lists_its_export(store, tmp_path, monkeypatch):
 
 
 def minari_episode(tmp_path, columns, alignment):
-    said = losses(write(tmp_path / "s", [(columns, {}, {})], alignment=alignment), tmp_path / "out", format="minari")
+    store = write(tmp_path / "s", [(columns, {}, {})], alignment=alignment)
+    said = run("export", store.path, tmp_path / "out", "--format", "minari", "--stand-ins").output
     dataset = minari.MinariDataset(tmp_path / "out" / "data")
     assert dataset.total_steps == len(dataset[0]) == len(dataset[0].actions)
     return dataset, dataset[0], said
@@ -116,6 +117,16 @@ def test_minari_gets_nested_observations_and_says_what_stands_in(tmp_path):
     assert (episode.terminations.tolist(), episode.truncations.tolist()) == ([False] * 3, [False, False, True])
     for words in ("alignment is unknown", "last row stands there twice", "no 'reward'", "no 'terminated'"):
         assert words in said
+
+
+@pytest.mark.parametrize(
+    ("lacking", "words"), [("reward", "no 'reward'"), ("terminated", "no 'terminated'"), ("final", "twice")]
+)
+def test_minari_gets_no_made_up_rows_unasked(tmp_path, lacking, words):
+    columns = {"obs": np.arange(3.0 + (lacking != "final")), "action": [0, 1, 2], "reward": [0, 0, 1.0]}
+    columns = {name: rows for name, rows in (columns | {"terminated": [0, 0, 1]}).items() if name != lacking}
+    with pytest.raises(rs.SchemaError, match=f"{words}.*stand_ins=True"):
+        rs.export(write(tmp_path / "s", [(columns, {}, {})]), tmp_path / "out", format="minari")
 
 
 def test_minari_takes_the_final_observation_from_next_obs(tmp_path):

@@ -1,7 +1,5 @@
 """Every export converts back to the data that went into the store."""
 
-import warnings
-
 import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -17,10 +15,7 @@ every_format = pytest.mark.parametrize("format", NAMES)
 
 
 def exported(tmp_path, store, format):
-    with warnings.catch_warnings():
-        if format == "minari":  # its warnings are tested with it
-            warnings.simplefilter("ignore", rs.RolloutStoreWarning)
-        rs.export(store, tmp_path / NAMES[format], format=format, columns=list(store.schema))
+    rs.export(store, tmp_path / NAMES[format], format=format, columns=list(store.schema), stand_ins=True)
     return tmp_path / NAMES[format]
 
 
@@ -102,3 +97,11 @@ def test_an_edited_export_is_read_like_any_other_file(tmp_path, capsys):
     back = rs.convert(path, tmp_path / "back", workers=1)
     assert "has changed since" in capsys.readouterr().out
     assert_same(back[1]["value"], np.arange(9.0, 12.0))
+
+
+@every_format
+@pytest.mark.parametrize("name", ["next_obs", "next_obs/pixels"])
+def test_any_column_may_have_a_final_row(tmp_path, format, name):
+    columns = {"obs": np.arange(5.0), "action": np.ones(5), "time": np.arange(5), name: np.arange(6.0)}
+    episodes = [(columns, {}, {})]
+    assert_holds(converted(exported(tmp_path, write(tmp_path / "s", episodes), format)), episodes)

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from contextlib import nullcontext
 from fractions import Fraction
 
 import av
@@ -91,12 +92,25 @@ def test_a_recorded_store(tmp_path, alignment):
         writer.add(columns, meta={"seed": 7})
     with pytest.raises(rs.ArgumentError, match="fps="):
         rs.export(tmp_path / "store", tmp_path / "export", format="lerobot")
-    with pytest.warns(rs.RolloutStoreWarning) as caught:
+    with pytest.warns(rs.RolloutStoreWarning, match="a step is lost") if shift else nullcontext():
         rs.export(tmp_path / "store", tmp_path / "export", format="lerobot", fps=10)
-    assert "their task is ''" in str(caught[-1].message)
     back = rs.convert(tmp_path / "export", tmp_path / "back", progress=False, workers=1)
     assert_paired(back, [list(range(6 - shift))], "obs.cam")
     assert (back[0].meta, back.schema["grid"].shape) == ({"task": "", "seed": 7}, (2, 3))
+
+
+@pytest.mark.parametrize(("columns", "meta"), [({"timestamp": [5.0]}, {}), ({"task": [3]}, {}), ({}, {"tasks": "a"})])
+def test_a_name_that_lerobot_uses_is_refused(tmp_path, columns, meta):
+    with rs.Writer(tmp_path / "store") as writer:
+        writer.add({"action": [1.0]} | columns, meta=meta)
+    with pytest.raises(rs.SchemaError, match="rename_columns"):
+        rs.export(tmp_path / "store", tmp_path / "export", format="lerobot", fps=10)
+
+
+def test_the_dataset_keeps_the_packets_of_a_folder(src):
+    lerobot(src)
+    LeRobotDataset(src)
+    assert list(src.with_name("src.rollouts").rglob("*.mp4"))
 
 
 def test_the_command(src, convert, tmp_path):

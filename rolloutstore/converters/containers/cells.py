@@ -1,6 +1,7 @@
 """The kind of a CSV column, from all of its cells, and their values."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -30,11 +31,16 @@ def is_number(cell: str) -> bool:
 def parse_column(name: str, cells: list[str], lines: list[int], delimiter: str, reading: Reading) -> list[Any]:
     """Booleans, numbers, lists of numbers or text. A missing value is None."""
     present = {cell for cell in set(cells) if not is_missing(cell)}
-    if not present:
+    if not any(cells):
         return [None] * len(cells)
-    kind = reading.decide(("cells", name), lambda: _kind(name, cells, present, delimiter), "number")
+    if present:
+        kind = reading.decide(("cells", name), lambda: _kind(name, cells, present, delimiter), "number")
+    else:  # words such as "none" mean a missing number only beside numbers, here or in other files
+        kind = reading.decide(("cells", name), lambda: None, "text")
     if kind == "text":
         return cells
+    if not present:
+        return [math.nan] * len(cells)
     parsed = {cell: _PARSERS[kind](cell) for cell in present}
     if None in parsed.values():
         line, cell = next((n, c) for n, c in zip(lines, cells, strict=True) if c in present and parsed[c] is None)

@@ -24,12 +24,14 @@ _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _EPISODES_PATH = "meta/episodes/chunk-000/file-000.parquet"
 _DATA_MB = 100
 _MOST_AXES = 5
+_RENAME = "Change the name with rename_columns, or name the columns to export."
 
 
 def write(export: Export, path: Path) -> None:
     view = LeRobotView(export.store, export.columns, export.fps)
     videos = {key: VideoFiles(path, key, view) for key in view.columns if is_video(view, key)}
     _check(export, view, videos)
+    values = _values(export, view)
     features, episodes = view.features(videos), defaultdict(list)
     with ExitStack() as closing:
         data = closing.enter_context(_DataFiles(path))
@@ -48,7 +50,7 @@ def write(export: Export, path: Path) -> None:
                 episodes[key].append(value)
     for key, files in videos.items():
         features[key]["info"] = files.info
-    _write_table(path / _EPISODES_PATH, pa.table({**episodes, **_values(export, view)}))
+    _write_table(path / _EPISODES_PATH, pa.table({**episodes, **values}))
     _write_table(path / "meta/tasks.parquet", _task_table(view.tasks))
     stats = {key: {name: values.tolist() for name, values in found.items()} for key, found in view.stats().items()}
     _write_json(path / "meta/stats.json", stats)
@@ -73,14 +75,14 @@ def _check(export: Export, view: LeRobotView, videos: Container[str]) -> None:
     if view.shift:
         export.warn("The store is action_first, so each action moves to the frame before it, and a step is lost.")
     if view.task_source is None or "" in view.tasks:
-        export.warn(f"There is no text named {TASK!r} for some or all episodes, so their task is ''.")
+        export.hint(f"There is no text named {TASK!r} for some or all episodes, so their task is ''.")
     elif view.task_source != TASK:
         export.hint(f"The tasks are those of {view.task_source!r}.")
     if TASK in export.columns and view.task_source != TASK:
-        export.warn(f"The column {TASK!r} is no text, so it is left out. Rename it to export it.")
+        raise SchemaError(f"LeRobot's {TASK!r} is text, and this column is not. {_RENAME}")
     own = [name for name in COUNTERS if name in export.columns]
     if own and "episode_index" not in own:
-        export.warn(f"LeRobot's own counters replace {', '.join(map(repr, own))}. Rename a column to keep it.")
+        raise SchemaError(f"LeRobot's own counters would replace {', '.join(map(repr, own))}. {_RENAME}")
     if "action" not in view.columns or not any(key.startswith("observation.") for key in view.columns):
         export.hint(
             "LeRobot's policies look for 'action' and 'observation.*'. rename_columns gives a store such names."
@@ -138,10 +140,9 @@ def _values(export: Export, view: LeRobotView) -> dict[str, Any]:
     """Per-episode values become further columns of the episodes' table."""
     names = [name for name in export.values if name != TASK or view.task_source != TASK]
     for name in filter(EPISODE_COLUMNS.fullmatch, names):
-        export.warn(f"LeRobot uses the name of the per-episode value {name!r}, so it is left out.")
+        raise SchemaError(f"LeRobot uses the name of the per-episode value {name!r}. Change it with rename_columns.")
     arrays = {name: export.store.episodes[name].combine_chunks() for name in names}
-    plain = {name: getattr(array, "storage", array) for name, array in arrays.items()}
-    return {name: array for name, array in plain.items() if not EPISODE_COLUMNS.fullmatch(name)}
+    return {name: getattr(array, "storage", array) for name, array in arrays.items()}
 
 
 def _task_table(tasks: list[str]) -> pa.Table:

@@ -56,8 +56,7 @@ def write(export: Export, path: Path) -> None:
     description.reserve(["id", "total_steps", *(_KEYS[role] for role in missing)])
     cuts = _cuts(description, roles)
     description.place_values()
-    for role in missing:
-        export.warn(f"There is no {role!r} column, so in the Minari dataset {_STAND_INS[role]}.")
+    _check_stand_ins(export, missing, cuts)
     shift = export.store.alignment == "action_first"
     (path / "data").mkdir(parents=True)
     with h5py.File(path / "data" / "main_data.hdf5", "x", track_order=True) as file:
@@ -82,6 +81,26 @@ def write(export: Export, path: Path) -> None:
         metadata[entry] = json.dumps(space(export.store, _KEYS[role], members))
     (path / "data" / "metadata.json").write_text(json.dumps(metadata))
     export.hint(f"Load it with minari.MinariDataset({str(export.destination / 'data')!r}).")
+
+
+def _check_stand_ins(export: Export, missing: list[str], cuts: dict[str, _Cut]) -> None:
+    """Made-up rows would be trained on as if they were real, so the user must ask for them."""
+    # Whether an episode was truncated follows from whether it terminated.
+    lacks = [f"There is no {role!r} column, so {_STAND_INS[role]}." for role in missing if role != "truncated"]
+    for name, cut in cuts.items():
+        if cut.filler == name:
+            lacks.append(f"{name!r} has no final observation, so each episode's last row stands there twice.")
+    has_final_observation = any(export.columns[name].final for name in cuts if cuts[name].key.startswith(_KEYS["obs"]))
+    if export.store.alignment is None and not has_final_observation:
+        lacks.append("The store's alignment is unknown, so each action is taken to follow its row's observation.")
+    if lacks and not export.stand_ins:
+        raise SchemaError(
+            f"Minari needs what this store lacks, and the export would have to make it up. {' '.join(lacks)} "
+            "To accept that, pass stand_ins=True (--stand-ins). If a column has it under another name, such as "
+            "'done', use rename_columns first."
+        )
+    for text in lacks:
+        export.hint(text)
 
 
 def _roles(export: Export) -> dict[str, str]:
@@ -109,12 +128,10 @@ def _cuts(description: Description, roles: dict[str, str]) -> dict[str, _Cut]:
     export, cuts = description.export, {}
     shift = export.store.alignment == "action_first"
     if shift:
-        export.warn(
+        export.hint(
             "The store is action_first, and in Minari an action follows its observation. So each episode has one "
             "step less there: its first action, reward and flags are in first_NAME arrays, which Minari does not read."
         )
-    elif export.store.alignment is None:
-        export.warn("The store's alignment is unknown. Minari will take each action to follow its row's observation.")
     for name in sorted(export.columns, key=lambda name: name not in roles):
         role, column = roles.get(name), export.columns[name]
         if role is None:
@@ -138,7 +155,6 @@ def _filler(export: Export, name: str) -> str:
     for other, role in find_roles(export.columns, {}).items():
         if role == "next_obs" and with_head(other, "") == with_head(name, "") and export.columns[other] == column:
             return other
-    export.warn(f"Minari needs a final observation, and {name!r} has none. Each episode's last row stands there twice.")
     return name
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.errors import ArgumentError
+from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.store.episode import LazyRows, history_of
 from rolloutstore.store.exporting import Export
@@ -79,13 +79,12 @@ def _leave_out_pictures(export: Export) -> None:
 
 def _comment(description: Description) -> bytes:
     """In the zip's comment, `np.load` does not list the description among the arrays."""
-    for attrs in (True, False):
-        if len(comment := description.text(attrs=attrs).encode()) <= _COMMENT_BYTES:
-            return comment
-        lost = "The store's attrs are" if attrs else "The description that convert reads back is"
-        if description.export.store.attrs or not attrs:
-            description.export.warn(f"{lost} too large for an npz file, and left out.")
-    return b""
+    if len(comment := description.text().encode()) <= _COMMENT_BYTES:
+        return comment
+    if len(comment := description.text(attrs=False).encode()) > _COMMENT_BYTES:
+        raise SchemaError("An npz file has no room to describe so many columns. Name fewer, or use Parquet or Zarr.")
+    description.export.warn("The store's attrs are too large for an npz file, and left out.")
+    return comment
 
 
 def _with_plain_text(array: NDArray[Any]) -> NDArray[Any]:

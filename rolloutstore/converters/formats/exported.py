@@ -152,7 +152,7 @@ _LAYOUTS: dict[str, Callable[[dict[str, Any], _Contents], Iterator[_Arrays]]] = 
 
 
 def _episode(part: _Arrays, contents: _Contents) -> SourceEpisode:
-    episode, lengths = SourceEpisode(0, {}), set()
+    episode, lengths = SourceEpisode(0, {}, any_final_row=True), set()
     for name, placed in contents.columns.items():
         rows = joined([_rows(part.pop(key), placed) for key in placed.keys])
         episode.values[name] = rows = span(rows, 0, len(rows) - placed.filler)

@@ -176,8 +176,7 @@ def _may_be_agents(stack: Stack) -> bool:
     """Whether a numbered file of many short rows could as well be one episode, with a reward for each agent."""
     is_numbered = _MAYBE_ONE_EPISODE.fullmatch(stack.reading.name) and "reward" in stack.roles.values()
     shows_time = any(array.shape[1] == stack.steps + 1 or folded(k) in LATENTS for k, array in stack.deep.items())
-    is_settled = shows_time or stack.reading.source.recipe.is_of_version_1
-    return bool(is_numbered) and not is_settled and stack.steps < 32 and stack.count >= 8 * stack.steps
+    return bool(is_numbered) and not shows_time and stack.steps < 32 and stack.count >= 8 * stack.steps
 
 
 def _time_axis(stack: Stack) -> int | None:

@@ -202,7 +202,8 @@ def _spelled_numbers(items: list[Any]) -> list[Any] | None:
         parsed = [json.loads(item.lower().replace("nan", "NaN")) if isinstance(item, str) else item for item in items]
     except ValueError:
         return None
-    return parsed if all(item is None or isinstance(item, NUMBERS) for item in parsed) else None
+    present = [item for item in parsed if item is not None]
+    return parsed if present and all(isinstance(item, NUMBERS) for item in present) else None
 
 
 def _part(item: Any, reading: Reading, name: str, depth: int) -> Any:
