@@ -36,8 +36,10 @@ from .store.exporting import export as export
 from .store.stats import Normalizer as Normalizer
 from .store.stats import Stats as Stats
 from .store.store import Store as Store
+from .store.store import compact as compact
 from .store.store import merge as merge
 from .store.store import open as open
+from .store.store import repair as repair
 from .store.store import wait_for as wait_for
 from .store.writer import Writer as Writer
 from .training.pool import Pool as Pool

@@ -1,6 +1,5 @@
 """The torch adapter: from NumPy arrays to tensors on a device. Import it only where tensors are asked for."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning, with_advice
+from rolloutstore.errors import ArgumentError, with_advice
+
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def usable_device(device: str | int | torch.device) -> torch.device:
@@ -24,8 +25,11 @@ def usable_device(device: str | int | torch.device) -> torch.device:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only CUDA copies without blocking: MPS would read the source after it has been freed."""
     if device.type == "mps" and tensor.dtype == torch.float64:
-        message = "MPS has no float64, so it gets float32. Field(..., dtype='float32') asks for that."
-        warnings.warn(message, RolloutStoreWarning, stacklevel=1)
+        if ((tensor.abs() >= _EXACT_IN_FLOAT32) & tensor.isfinite()).any():
+            raise ArgumentError(
+                "MPS has no float64, and float32 would round away whole units of a column with values over 2**24, "
+                "such as times. Leave it out of the fields, or accept that with Field(..., dtype='float32')."
+            )
         tensor = tensor.float()
     return tensor.to(device, non_blocking=device.type == "cuda")
 

@@ -37,18 +37,19 @@ class FileLock:
     """
 
     def __init__(self, path: Path, *, create: bool = True) -> None:
-        self._path, self._locked = path, False
+        self._path = path
         self._descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o666)
-        _open_locks.add(self)
+        self._process: int | None = os.getpid()
+        _descriptors.add(self._descriptor)
 
     @property
     def is_open(self) -> bool:
         """False once closed, and in a forked child."""
-        return self in _open_locks
+        return getattr(self, "_process", None) == os.getpid()
 
     def acquire(self, *, wait: bool = True) -> bool:
         try:
-            self._locked = _lock(self._descriptor, wait)
+            return _lock(self._descriptor, wait)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
@@ -57,25 +58,31 @@ class FileLock:
                 "them. Write to a local disk and copy the result, or mount with locks: `flock` on Lustre, and no "
                 "`nolock` on NFS."
             ) from error
-        return self._locked
 
     def close(self) -> None:
         if self.is_open:
-            _open_locks.remove(self)
             try:
-                if self._locked:  # closing is not enough while a child that was just forked has a copy
+                # Closing is not enough while a child that was just forked has a copy. This runs even if `acquire`
+                # did not return, since Ctrl-C may have come just after the lock was granted.
+                with suppress(OSError):
                     _unlock(self._descriptor)
             finally:
+                _descriptors.discard(self._descriptor)
+                self._process = None
                 os.close(self._descriptor)
 
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()  # for a Ctrl-C that comes before its owner can arrange to close it
 
-_open_locks: set[FileLock] = set()
+
+_descriptors: set[int] = set()  # of the open locks
 
 
 def _close_inherited_locks() -> None:
     """Or a child, such as a DataLoader's worker, would keep its killed parent's locks."""
-    while _open_locks:
-        os.close(_open_locks.pop()._descriptor)
+    while _descriptors:
+        os.close(_descriptors.pop())
 
 
 if sys.platform == "win32":

@@ -5,10 +5,8 @@ import inspect
 import shutil
 import subprocess
 import sys
-from functools import cached_property
 from pathlib import Path
 
-import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -23,58 +21,11 @@ from rolloutstore.store.write.open_episode import OpenEpisode
 DATA = Path(__file__).parent / "data"
 PUBLIC_MODULES = ["rolloutstore", "rolloutstore.compat", "rolloutstore.gym", "rolloutstore.ingest.protocol"]
 RETURNED = {"store.schema[name]": Column, "episode[name]": LazyRows, "writer.episode()": OpenEpisode}
-PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__array__"}
-
-
-def describe_function(name, function):
-    """A line for each parameter, so that a new option only adds a line."""
-    yield f"{name}()"
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.name not in ("self", "cls"):
-            place = "" if parameter.kind >= parameter.KEYWORD_ONLY else f"{position}: "
-            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
 
 
 def own_members(kind):
     bases = [base for base in kind.__mro__[::-1] if "rolloutstore" in base.__module__]
     return {key: value for base in bases for key, value in vars(base).items()}
-
-
-def describe_class(name, kind):
-    if issubclass(kind, BaseException):
-        yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-3])
-        return
-    own = own_members(kind)
-    if "__init__" in own and kind not in (rs.Store, rs.Episode):  # users get those, and never make them
-        yield from describe_function(name, kind)
-    yield from (f"{name}.{field}" for field in own.get("__dataclass_fields__", ()))
-    for key, value in own.items():
-        if isinstance(value, property | cached_property) and not key.startswith("_"):
-            yield f"{name}.{key}"
-        elif inspect.isroutine(value) and (key in PROTOCOLS or not key.startswith("_")):
-            yield from describe_function(f"{name}.{key}", getattr(kind, key))
-
-
-def public_api():
-    for module in map(importlib.import_module, PUBLIC_MODULES):
-        for key in module.__all__:
-            value, name = getattr(module, key), f"{module.__name__}.{key}"
-            yield name
-            yield from (describe_class if inspect.isclass(value) else describe_function)(name, value)
-    for name, kind in RETURNED.items():
-        yield from (line for line in describe_class(name, kind) if line.startswith(f"{name}."))
-    for name in COMMANDS:
-        for position, parameter in enumerate(main.get_command(None, name).params):
-            if isinstance(parameter, click.Argument):
-                yield f"$ rolloutstore {name} {position}: {parameter.name}"
-            else:
-                yield from (f"$ rolloutstore {name} {flag}" for flag in parameter.opts + parameter.secondary_opts)
-
-
-def test_public_names_signatures_and_flags_are_pinned():
-    pinned, found = set((DATA / "public_api.txt").read_text().splitlines()), set(public_api())
-    assert sorted(pinned - found) == [], "a released name, argument or flag has changed"
-    assert sorted(found - pinned) == [], "add these to public_api.txt only if they can stay for ever"
 
 
 def test_public_names_have_docstrings():

@@ -1,15 +1,14 @@
 """`rolloutstore compact`"""
 
 import math
-import time
 from pathlib import Path
 
 import click
-from tqdm import tqdm
 
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.store import compaction
+from rolloutstore.store.store import compact as compact_store
 from rolloutstore.store.store import store_root
 from rolloutstore.store.write import garbage
 from rolloutstore.store.write.staging import count_writers
@@ -38,17 +37,13 @@ def compact(store: Path, grace: float | None) -> None:
         raise click.BadParameter("nan is not a number of seconds.", param_hint="--grace")
     root = store_root(store)
     segments, size = len(read_manifest(root).segments), folder_bytes(root, allocated=True)
-    writers = count_writers(root)
-    was_edited = time.time() - read_manifest(root).edited_at < garbage.GRACE_SECONDS
-    # Readers follow merged rows, so only those that were evicted, deleted or updated need the wait.
-    wait = grace if grace is not None else garbage.GRACE_SECONDS if writers or was_edited else 0
-    with tqdm(desc="compact", unit="step", unit_scale=True, leave=False, disable=None) as bar:
-        compaction.compact(root, wait, bar.update)
+    wait = compaction.usual_grace(root) if grace is None else grace
+    compact_store(root, grace=wait)
     manifest = read_manifest(root)
     click.echo(f"Segments: {segments:,} -> {len(manifest.segments):,}")
     click.echo(f"On disk:  {size_text(size)} -> {size_text(folder_bytes(root, allocated=True))}")
     if waiting := sum(folder_bytes(path, allocated=True) for path in garbage.unnamed(root, manifest)):
-        who = "The running writers will delete them then" if writers else "Run this again then"
+        who = "The running writers will delete them then" if count_writers(root) else "Run this again then"
         click.echo(
             f"{size_text(waiting)} of that are replaced files, kept {wait:g} s for readers. {who}, or pass --grace 0."
         )

@@ -131,7 +131,7 @@ def measure(
 
     def loading(windows: Windows, threads: int) -> Batches:
         loader = Loader(windows, batch_size, sampler=Uniform(), threads=threads, output="numpy", rank=0, world_size=1)
-        loader._warned.add("codec")  # the table shows what its advice would say
+        loader._has_advised = True  # the table shows what its advice would say
         yield from loader
 
     with tempfile.TemporaryDirectory(prefix="rolloutstore-bench-") as folder:

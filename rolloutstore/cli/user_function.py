@@ -4,13 +4,12 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rolloutstore.errors import ArgumentError, PathNotFoundError, RolloutStoreWarning
+from rolloutstore.errors import ArgumentError, PathNotFoundError
 
 
 def find_function(
@@ -43,11 +42,19 @@ def find_function(
         from rolloutstore.cli.weights import load_weights
 
         load_weights(module, weights, weights_key)
-    elif module is not None and module is built and any(True for _ in module.parameters()):
-        message = f"{target!r} is built without --weights, so it is untrained unless it loads its own."
-        warnings.warn(message, RolloutStoreWarning, stacklevel=1)
+    elif module is not None and module is built and _has_random_weights(module, arguments):
+        raise ArgumentError(
+            f"{target!r} is built with random weights. Pass --weights, or name a module that your file has built "
+            "and loaded."
+        )
     function: Callable[..., Any] = found
     return function
+
+
+def _has_random_weights(module: Any, arguments: Mapping[str, Any]) -> bool:
+    """One that loads its own has the same weights each time that it is built."""
+    pairs = zip(module.parameters(), _build(type(module), arguments).parameters(), strict=True)
+    return not all(first.equal(second) for first, second in pairs)
 
 
 def _build(kind: type, arguments: Mapping[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
+import numpy as np
 from tqdm import tqdm
 
 from rolloutstore.cli.read_option import read_option
@@ -13,10 +14,10 @@ from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.format.segment import SegmentEntry, describe_ids
-from rolloutstore.store.maintain.repair import Repair
-from rolloutstore.store.maintain.repair import repair as repair_store
+from rolloutstore.store.maintain.repair import Repair, repair_store
 from rolloutstore.store.maintain.verify import Damage, find_damage
 from rolloutstore.store.places import files_of
+from rolloutstore.store.read.ids import IdRuns
 from rolloutstore.store.store import open_store, store_root
 from rolloutstore.text import counted, printable
 
@@ -80,17 +81,18 @@ def _print_damage(found: Sequence[Damage]) -> None:
 def _print_repair(report: Repair) -> None:
     if not report.damage:
         return
-    lost = sum(map(len, report.lost_episodes))
+    lost = len(report.lost_episodes)
     click.echo(
         f"Set aside {counted(lost, 'episode')}: {_ids(report.lost_episodes)}." if lost else "No episode was lost."
     )
-    for name, runs in report.lost_columns.items():
-        click.echo(printable(f"The added column {name!r} is now missing from the ids {_ids(runs)}: compute it again."))
+    for name, ids in report.lost_columns.items():
+        click.echo(printable(f"The added column {name!r} is now missing from the ids {_ids(ids)}: compute it again."))
     if report.folder.exists():
         click.echo(
             printable(f"What was set aside is in {str(report.folder)!r}. Delete that when you no longer need it.")
         )
 
 
-def _ids(runs: Sequence[range]) -> str:
+def _ids(ids: Sequence[int]) -> str:
+    runs = IdRuns.of(np.array(ids)).ranges()
     return ", ".join(str(run.start) if len(run) == 1 else f"{run.start}-{run.stop - 1}" for run in runs)

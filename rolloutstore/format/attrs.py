@@ -1,10 +1,17 @@
-"""The attrs of a store that name its columns."""
+"""What the names of a store's columns say, and the attrs that mention them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 ELEMENT_NAMES = "names"  # for each column, as the viewer and a LeRobot export show them
 VIDEO_KEYS = "lerobot_videos"  # the cameras that were videos rather than images
+_OF_THE_ACTION = re.compile(r"(actions?|rewards?|terminated|truncated|terminals?|dones?|discount|next)([./_].*)?")
+
+
+def belongs_to_the_action(name: str) -> bool:
+    """Whether a column's row comes with the action, and so before the observation in an `action_first` store."""
+    return _OF_THE_ACTION.fullmatch(name) is not None
 
 
 def following_renames(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Manifest:
     evicted: Entries = ()
     attachments: Mapping[str, SideFile] = field(default_factory=dict)
     edited_at: float = 0.0  # the Unix time at which rows were last deleted, updated or renamed
+    splits: tuple[str, ...] = ()  # those that chose its episodes, if it is a saved view
     pages: tuple[Page, ...] = field(default=(), compare=False)  # as they were read or written
 
     @property
@@ -57,6 +58,10 @@ class Manifest:
             sum(map(attrgetter(name), self.segments)) for name in ("steps", "evicted_steps", "deleted_steps")
         )
         return int(every - evicted - deleted)
+
+    @property
+    def episodes(self) -> int:
+        return sum(int(entry.is_live().sum()) for entry in self.segments)
 
     @property
     def unpaged(self) -> Entries:
@@ -172,6 +177,7 @@ def _from_document(files: Files, document: Document, last: Manifest | None, salv
         evicted,
         document.attachments,
         document.edited_at,
+        document.splits,
         pages,
     )
 
@@ -204,6 +210,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         dict(manifest.attachments),
         tuple(page.listed for page in manifest.pages),
         manifest.edited_at,
+        manifest.splits,
     )
     return documents.seal(documents.to_json(document))
 
@@ -215,6 +222,12 @@ def with_pages_written(root: Path, manifest: Manifest) -> Manifest:
 def write_manifest(root: Path, manifest: Manifest) -> None:
     """The commit point of every change. The caller holds the store's lock, and has written the pages."""
     data = encode_manifest(manifest)
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise SchemaError(
+            f"This change would give {str(root)!r} a manifest of {len(data):,} bytes, and readers accept "
+            f"{MAX_MANIFEST_BYTES:,}, so it was not made. Keep attrs small: large data belongs in columns or "
+            "per-episode values."
+        )
     try:
         decode_manifest(files_at(root), MANIFEST, data)
     except CorruptStoreError as error:

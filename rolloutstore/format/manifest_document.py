@@ -2,20 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from rolloutstore.errors import UnsupportedFormatError
 from rolloutstore.format.checksums import Count, FileEntry, hex_crc32c
 from rolloutstore.format.codecs import registry
 from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column, Schema, describe, dtype_name
-from rolloutstore.format.segment import SegmentEntry, is_shard
+from rolloutstore.format.segment import SegmentEntry, is_shard, pack
+from rolloutstore.kernel.source import Indices
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ALIGNMENTS = ("obs_first", "action_first")
 # Of an attachment or a page: the generation that wrote it, a number, and a hint.
 SIDE_FILE_NAME = r"\A[0-9]{1,19}-[0-9]{1,9}-[a-z0-9_-]{1,60}(\.copy)?(\.json)?\Z"
@@ -49,6 +51,8 @@ class SchemaDocument(Struct, omit_defaults=True):
     edited: dict[str, str] = {}
     inputs: dict[str, tuple[str, ...]] = {}
     replaced: tuple[str, ...] = ()
+    functions: dict[str, str] = {}
+    renames: tuple[dict[str, str], ...] = ()
 
 
 class _Header(Struct):
@@ -70,6 +74,7 @@ class Document(_Header):
     attachments: dict[str, SideFile]
     pages: tuple[SideFile, ...] = ()
     edited_at: float = 0.0
+    splits: tuple[str, ...] = ()
 
 
 def to_json(value: object) -> bytes:
@@ -90,6 +95,8 @@ def parse_document(data: bytes) -> Document:
         raise UnsupportedFormatError(f"the unknown format version {header.version}")
     if header.features:
         raise UnsupportedFormatError(f"the unknown features {header.features!r:.200}")
+    _pack_lists(plain.get("segments"))
+    _pack_lists(plain.get("evicted"))
     document = _typed(plain, Document)
     conversion = {"finished": True} if document.conversion is None else document.conversion
     _require(isinstance(conversion.get("finished"), bool), "its conversion has no state")
@@ -97,10 +104,19 @@ def parse_document(data: bytes) -> Document:
 
 
 def parse_page(data: bytes) -> tuple[SegmentEntry, ...]:
-    entries: tuple[SegmentEntry, ...] = _typed(json.loads(data), tuple[SegmentEntry, ...])
+    _pack_lists(plain := json.loads(data))
+    entries: tuple[SegmentEntry, ...] = _typed(plain, tuple[SegmentEntry, ...])
     _require(bool(entries), "a page is empty")
     check_order(entries)
     return entries
+
+
+def _pack_lists(entries: Any) -> None:
+    """Version 2 spelled out a segment's gaps, as pairs, and its deleted ranks."""
+    for entry in entries if isinstance(entries, list) else ():
+        for name, kind in (("gaps", list[tuple[Count, Count]]), ("deleted", list[Count])):
+            if isinstance(entry, dict) and isinstance(entry.get(name), list):
+                entry[name] = pack(np.array(_typed(entry[name], kind)).ravel(order="F"))
 
 
 def _typed(plain: Any, kind: type[_T]) -> _T:
@@ -122,7 +138,9 @@ def schema_document(schema: Schema) -> SchemaDocument:
         for described in (schema.columns, schema.values)
     )
     tokens = dict(schema.added), dict(schema.pending), dict(schema.edited)
-    return SchemaDocument(columns, values, *tokens, dict(schema.inputs), schema.replaced)
+    return SchemaDocument(
+        columns, values, *tokens, dict(schema.inputs), schema.replaced, dict(schema.functions), schema.renames
+    )
 
 
 def parse_schema(document: SchemaDocument) -> Schema:
@@ -150,11 +168,17 @@ def check_order(entries: Iterable[SegmentEntry], next_id: int = 1 << 49) -> None
 
 def check_segment(entry: SegmentEntry, schema: Schema) -> None:
     _require(int(entry.name.partition("-")[0]) == entry.first_id, "a segment's name is not that of its first id")
-    _require(
-        _ascend([0, *(rank for rank, _ in entry.gaps), entry.episodes]) and _ascend([*entry.deleted, entry.episodes]),
-        "a segment's gaps or deleted episodes are out of order",
+    gaps, deleted = entry.numbers(entry.gaps), entry.numbers(entry.deleted)
+    if entry.gaps or entry.deleted or entry.missing:
+        gap_ranks, skipped = gaps.reshape(2, -1)
+        lists = [gap_ranks - 1, gap_ranks, deleted, *map(entry.numbers, entry.missing.values())]
+        _require(all(_are_ranks(ranks, entry) for ranks in lists), "a segment's lists of episodes are out of order")
+        _require(bool((skipped >= 0).all() and skipped.sum(dtype=float) <= 1 << 48), "a segment has impossible gaps")
+    live = (
+        entry.episodes
+        - entry.evicted_episodes
+        - (int((deleted >= entry.evicted_episodes).sum()) if entry.deleted else 0)
     )
-    live = entry.episodes - entry.evicted_episodes - sum(rank >= entry.evicted_episodes for rank in entry.deleted)
     _require(0 < live <= entry.live_steps and entry.evicted_episodes <= entry.evicted_steps, "its counts disagree")
     table = entry.files.get(entry.table)
     _require(table is not None and table.size >= 8 * entry.episodes, "a segment lacks its episode table")
@@ -172,8 +196,8 @@ def check_segment(entry: SegmentEntry, schema: Schema) -> None:
         registry()[location.codec].check(location, column, entry.rows(column), entry.files[location.file].size)
 
 
-def _ascend(numbers: Sequence[int]) -> bool:
-    return all(a < b for a, b in pairwise(numbers))
+def _are_ranks(numbers: Indices, entry: SegmentEntry) -> bool:
+    return bool(((numbers >= 0) & (numbers < entry.episodes)).all() and (np.diff(numbers) > 0).all())
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -102,6 +102,10 @@ class Schema:
     inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Recorded columns and values that computed ones have replaced. A writer still gives them on the old scale.
     replaced: tuple[str, ...] = ()
+    # A fingerprint of the function that computed each of `inputs`, where that is known.
+    functions: Mapping[str, str] = field(default_factory=dict)
+    # Every rename so far, oldest first, from old names to new ones.
+    renames: tuple[dict[str, str], ...] = ()
     # Values of uncommitted episodes that hold an integer which float64 would round. It is not stored.
     large_integers: frozenset[str] = field(default=frozenset(), compare=False)
 
@@ -118,6 +122,30 @@ class Schema:
         """Changes whenever the stored rows of a column or value do."""
         return self.edited.get(name) or self.added.get(name)
 
+    def is_computed(self, name: str) -> bool:
+        return name in self.added or name in self.inputs
+
+    def inputs_of(self, name: str) -> tuple[str, ...]:
+        """Format 1 did not record them, so its added columns may come from any other."""
+        unknown = tuple(other for other in self.visible if other != name) if name in self.added else ()
+        return self.inputs.get(name, unknown)
+
+    def computed_from(self, names: Collection[str]) -> list[str]:
+        """The columns and values that depend on these, directly or through others."""
+        computed, found = dict.fromkeys([*self.added, *self.inputs]), set(names)
+        while more := {name for name in computed if name not in found and found.intersection(self.inputs_of(name))}:
+            found |= more
+        return [name for name in computed if name in found and name not in names]
+
+    def check_not_renamed(self, names: Iterable[str], renames_known: int) -> None:
+        """Refuses a writer's names that now mean something else. It opened the store after so many renames."""
+        for name in names if self.renames else ():
+            is_in_use, now = name in self.columns or name in self.values, name
+            for rename in self.renames[renames_known if is_in_use else 0 :]:
+                now = rename.get(now, now)
+            if now != name and (now in self.columns or now in self.values):
+                raise SchemaError(f"{name!r} was renamed to {now!r} in the store. Open a new Writer, and use {now!r}.")
+
     def with_edits(self, names: Iterable[str]) -> "Schema":
         return replace(self, edited={**self.edited, **{name: uuid.uuid4().hex for name in names}})
 
@@ -127,9 +155,8 @@ class Schema:
         def listed(old: Iterable[str]) -> tuple[str, ...]:
             return tuple(renamed(dict.fromkeys(old), names))
 
-        mappings: dict[str, Any] = {
-            key: renamed(getattr(self, key), names) for key in ("columns", "values", "added", "pending", "edited")
-        }
+        members = ("columns", "values", "added", "pending", "edited", "functions")
+        mappings: dict[str, Any] = {member: renamed(getattr(self, member), names) for member in members}
         inputs = {name: listed(sources) for name, sources in renamed(self.inputs, names).items()}
         return replace(self, **mappings, inputs=inputs, replaced=listed(self.replaced))
 
@@ -169,14 +196,6 @@ class Schema:
 
 def renamed(mapping: Mapping[str, _T], names: Mapping[str, str | None]) -> dict[str, _T]:
     return {new: value for old, value in mapping.items() if (new := names.get(old, old)) is not None}
-
-
-def replaced_message(name: str) -> str:
-    return (
-        f"The stored {name!r} was replaced by add_columns, but new episodes bring their own, which is stored as it "
-        f"is. The two may differ in scale or meaning. Leave {name!r} out and run add_columns again, or transform it "
-        "first."
-    )
 
 
 def would_round(name: str) -> SchemaError:

@@ -1,13 +1,16 @@
 """A segment's entry in the manifest: whole episodes, and where their columns lie."""
 
+import base64
 import re
 import uuid
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct, structs
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rolloutstore.format.checksums import Count, FileEntry
 from rolloutstore.format.schema import Column, extra_rows
@@ -50,11 +53,11 @@ class SegmentEntry(Struct, frozen=True, omit_defaults=True):
     evicted_episodes: Count
     evicted_steps: Count
     table: FileName = EPISODES_FILE
-    # Each is a rank, and how many ids are left out before it.
-    gaps: tuple[tuple[Count, Count], ...] = ()
-    # The ranks of deleted episodes, and the steps of those that are not also evicted.
-    deleted: tuple[Count, ...] = ()
-    deleted_steps: Count = 0
+    # These three are lists in the form of `pack`, so that thousands of deletions do not slow every commit.
+    gaps: str = ""  # the ranks before which ids are left out, then how many at each
+    deleted: str = ""  # ranks
+    missing: dict[str, str] = {}  # for a computed column or value, the ranks whose stored rows do not count
+    deleted_steps: Count = 0  # of the deleted episodes that are not also evicted
 
     @property
     def end_id(self) -> int:
@@ -72,15 +75,28 @@ class SegmentEntry(Struct, frozen=True, omit_defaults=True):
     def ids(self) -> Indices:
         """Of every episode in the files."""
         steps = np.ones(self.episodes, np.int64)
-        for rank, count in self.gaps:
-            steps[rank] += count
+        ranks, counts = self.numbers(self.gaps).reshape(2, -1)
+        steps[ranks] += counts
         return self.first_id - 1 + np.cumsum(steps)
 
     def is_live(self, *, evicted: bool = False) -> NDArray[np.bool_]:
         """For every episode in the files, whether it is in the store. Evicted ones may be counted in."""
         live = np.arange(self.episodes) >= (0 if evicted else self.evicted_episodes)
-        live[list(self.deleted)] = False
+        live[self.numbers(self.deleted)] = False
         return live
+
+    def is_marked_missing(self, name: str) -> NDArray[np.bool_]:
+        """For every episode in the files."""
+        marked = np.zeros(self.episodes, bool)
+        marked[self.numbers(self.missing.get(name, ""))] = True
+        return marked
+
+    def with_missing(self, name: str, marked: NDArray[np.bool_]) -> "SegmentEntry":
+        missing = self.missing | {name: pack(np.flatnonzero(marked))}
+        return structs.replace(self, missing={key: ranks for key, ranks in missing.items() if ranks})
+
+    def numbers(self, packed: str) -> Indices:
+        return _unpack(packed, 2 * self.episodes)
 
     def rows(self, column: Column) -> int:
         return self.steps + self.episodes * extra_rows(column)
@@ -95,24 +111,50 @@ class SegmentEntry(Struct, frozen=True, omit_defaults=True):
         files = {name: file for name, file in (self.files | entry.files).items() if top_name(name) in used}
         return structs.replace(entry, files=files)
 
-    def without(self, lengths: Indices, *, evicted: int = 0, deleted: Iterable[int] = ()) -> "SegmentEntry":
+    def without(self, lengths: Indices, *, evicted: int = 0, deleted: Collection[int] = ()) -> "SegmentEntry":
         """A copy with the first `evicted` episodes and these ranks gone too. `lengths` are of all its episodes."""
-        evicted, ranks = max(evicted, self.evicted_episodes), sorted({*self.deleted, *deleted})
+        evicted, ranks = max(evicted, self.evicted_episodes), self.numbers(self.deleted)
+        if deleted:
+            ranks = np.union1d(ranks, list(deleted))
         return structs.replace(
             self,
             evicted_episodes=evicted,
             evicted_steps=int(lengths[:evicted].sum()),
-            deleted=tuple(ranks),
-            deleted_steps=int(lengths[[rank for rank in ranks if rank >= evicted]].sum()),
+            deleted=pack(ranks) if deleted else self.deleted,
+            deleted_steps=int(lengths[ranks[ranks >= evicted]].sum()),
         )
 
     def _id_at(self, rank: int) -> int:
-        return self.first_id + rank + (sum(count for at, count in self.gaps if at <= rank) if self.gaps else 0)
+        if not self.gaps:
+            return self.first_id + rank
+        ranks, counts = self.numbers(self.gaps).reshape(2, -1)
+        return self.first_id + rank + int(counts[: np.searchsorted(ranks, rank, "right")].sum())
 
 
-def gaps_of(ids: Indices) -> tuple[tuple[int, int], ...]:
+def pack(numbers: ArrayLike) -> str:
+    """Integers as short text: their differences as int64, through zlib and base64."""
+    differences = np.diff(np.asarray(numbers, "<i8"), prepend=0)
+    return base64.b64encode(zlib.compress(differences.tobytes())).decode() if len(differences) else ""
+
+
+@lru_cache(256)
+def _unpack(packed: str, most: int) -> Indices:
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(base64.b64decode(packed), 8 * most + 1)
+    except zlib.error:
+        raise ValueError("a list of episodes cannot be unpacked") from None
+    if packed and not inflater.eof:
+        raise ValueError("a list of episodes is cut off or too long")
+    numbers: Indices = np.cumsum(np.frombuffer(data, "<i8"))
+    numbers.flags.writeable = False  # the cache shares it
+    return numbers
+
+
+def gaps_of(ids: Indices) -> str:
     skipped = np.diff(ids) - 1
-    return tuple((int(rank) + 1, int(skipped[rank])) for rank in np.flatnonzero(skipped))
+    before = np.flatnonzero(skipped)
+    return pack(np.concatenate([before + 1, skipped[before]]))
 
 
 def is_shard(file: str) -> bool:

@@ -50,6 +50,10 @@ class ColumnWriter(ABC):
         """Whether `append_encoded` would store these frames as they are."""
         return False
 
+    def can_follow(self, rows: EncodedRows) -> bool:
+        """Whether stock readers would show these frames rightly if they came next in the same file."""
+        return True
+
     def append_encoded(self, rows: EncodedRows) -> None:
         """Rows that were not announced, given while no announced ones are due."""
         raise NotImplementedError

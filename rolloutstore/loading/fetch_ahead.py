@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import wait
 from itertools import groupby
 
@@ -41,6 +42,9 @@ class FetchAhead(Schedule):
     def is_over(self, epoch: int, position: int) -> bool:
         return self._schedule.is_over(epoch, position)
 
+    def noise_key(self, epoch: int) -> Callable[..., int]:
+        return self._schedule.noise_key(epoch)
+
     def draw(self, epoch: int, position: int, most: int) -> Draw:
         if self._is_tight:  # the Prefetcher fills several groups at once
             most = max(1, min(most, int(self._budget / 4 / self._batch_bytes)))
@@ -77,7 +81,7 @@ class FetchAhead(Schedule):
         for windows, pieces in groupby((piece for draw in draws for piece in draw.pieces), lambda piece: piece[0]):
             indices = np.concatenate([indices for _, indices in pieces])
             # As the Prefetcher's, so that the same goals are drawn.
-            noise = Noise(lambda purpose, *place: settings.key(purpose, settings.rank, epoch, *place), before)
+            noise = Noise(self.noise_key(epoch), before)
             fetches += windows._start_fetching(indices, noise)
             before += len(indices)
         self._early += draws

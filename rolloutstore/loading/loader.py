@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from rolloutstore.errors import ArgumentError, RolloutStoreWarning
+from rolloutstore.loading import trainers
 from rolloutstore.loading.advice import wasted_decoding
 from rolloutstore.loading.fetch_ahead import fetching_ahead
 from rolloutstore.loading.output import BufferPool, NumpyOutput
 from rolloutstore.loading.prefetch import Prefetcher
 from rolloutstore.loading.ranks import check_alone, default_threads, process_group, rank_and_world_size
-from rolloutstore.loading.state import check_state, identity
+from rolloutstore.loading.state import check_state, identity, settings_then
 from rolloutstore.sampling.listed import Listed
 from rolloutstore.sampling.mix import Mix
 from rolloutstore.sampling.samplers import Shuffle
@@ -45,7 +46,7 @@ class _LoadersSampler:
 class Loader:
     """Iterates over batches: dicts of tensors, or of arrays with `output="numpy"`, [batch, time, ...].
 
-    A finished pass advances the epoch; after `break`, iteration goes on where it stopped, unless `restart` is set.
+    Each `iter()` is a whole pass, of the next epoch. With `restart=False`, it goes on where the last one stopped.
     The same seed gives the same batches whatever `threads` and `prefetch` are. `batch_size` is per rank.
     `transform(batch, generator)` returns the batch to deliver, and its generator is seeded anew for each batch.
     """
@@ -63,7 +64,7 @@ class Loader:
         prefetch: int = 2,
         drop_last: bool = False,
         even: bool = True,
-        restart: bool = False,
+        restart: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
         transform: Callable[[Batch, Any], Batch] | None = None,
@@ -83,19 +84,21 @@ class Loader:
             bool(drop_last),
             bool(even),
         )
-        self._given_place, self._restart = (rank, world_size), bool(restart)
-        self._warned: set[str] = set()
+        self._given_place, self._has_advised = (rank, world_size), False
         self._threads = None if threads is None else whole_number("threads", threads, 0)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._output, self._buffers, self._transform = _output(output, device), BufferPool(), transform
         self._given_sampler = sampler = Shuffle() if sampler is None else sampler
         self._sampler = sampler if isinstance(sampler, Sampler) else Listed(sampler)
         self._is_endless = self._sampler._is_endless or isinstance(windows, Mix)
+        self._restarts = restart and not self._is_endless and not isinstance(sampler, Iterator)
         self._schedule = self._schedule_of(windows, settings)
         self._epoch = self._position = 0
         self._asked_epoch: int | None = None  # by set_epoch, for the next pass
         # Which of "set_epoch" and "iter" have yet to be called after resuming, and so keep the position.
         self._resuming: set[str] = set()
+        self._passes = self._jumps = 0  # how often a pass began, and how often seek or a state moved the position
+        self._fetched_early = 0  # batches that Lightning has taken, but not trained on
         # The prefetcher whose batches follow on from the position. Any other is out of date.
         self._current: Prefetcher | None = None
 
@@ -132,7 +135,10 @@ class Loader:
         epoch = whole_number("epoch", epoch, 0)
         if "set_epoch" in self._resuming:
             self._resuming.remove("set_epoch")
-        elif not self._is_endless:
+        elif self._is_endless:
+            if epoch and not self._jumps and self._position <= self._fetched_early:
+                trainers.refuse_resume_without_state()
+        else:
             self._asked_epoch = epoch
             if hasattr(self._given_sampler, "set_epoch"):
                 self._given_sampler.set_epoch(epoch)
@@ -159,19 +165,14 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, RolloutStoreWarning, stacklevel=4)
-
     def _begin_pass(self) -> None:
         self._find_rank()
-        is_alone = self._given_place[1] is None and self._settings.world_size == 1 and not process_group()
-        if is_alone and (warning := check_alone()):
-            self._warn_once("ranks", warning)
+        if self._given_place[1] is None and self._settings.world_size == 1 and not process_group():
+            check_alone()
         resumes = "iter" in self._resuming
         self._resuming = self._resuming - {"iter"} if resumes else set()
-        restarts = self._restart and not resumes and not self._is_endless
+        self._passes, self._fetched_early = self._passes + 1, int(self._is_endless and trainers.is_fetching_early())
+        restarts = self._restarts and not resumes
         if self._asked_epoch is not None:
             self._move_to(self._asked_epoch, 0)
             self._asked_epoch = None
@@ -194,23 +195,35 @@ class Loader:
         self._current = prefetcher = Prefetcher(
             ahead or self._schedule, self._output, self._buffers, threads, self._prefetch, self._epoch, self._position
         )
-        end, transform = self._schedule.batches, self._transform
+        schedule, epoch, transform = self._schedule, self._epoch, self._transform
+        end, jumps = schedule.batches_in(epoch), self._jumps
         try:
             while prefetcher.is_ours and (batches := prefetcher.take()):
                 for batch in batches:
                     if transform is not None:
                         batch = self._transformed(batch, transform)
-                    self._position += 1
-                    if self._position == end:
+                    position = self._position = self._position + 1
+                    passes = self._passes
+                    if position == end:
                         self._next_epoch()
-                    yield batch
+                        with trainers.last_batch(schedule.real_in_last_batch(epoch)):
+                            yield batch
+                    else:
+                        yield batch
                     if self._current is not prefetcher:
-                        return
+                        if self._passes == passes or self._jumps != jumps or not self._restarts:
+                            return
+                        # Another pass has run inside this one, which goes on as if it had not.
+                        self._move_to(epoch, position)
+                        if self._schedule is not schedule:
+                            return
+                        self._current = prefetcher
                     if self._asked_epoch == self._epoch:  # set_epoch named the pass that is running
                         self._asked_epoch = None
                 del batches, batch  # so that their memory can take the next ones
-                if "codec" not in self._warned and (advice := wasted_decoding(self._schedule.sources())):
-                    self._warn_once("codec", advice)
+                if not self._has_advised and (advice := wasted_decoding(self._schedule.sources())):
+                    self._has_advised = True
+                    warnings.warn(advice, RolloutStoreWarning, stacklevel=3)
         finally:
             if self._current is prefetcher:
                 self._current = None
@@ -233,6 +246,7 @@ class Loader:
     def _resume_at(self, epoch: int, position: int) -> None:
         self._move_to(epoch, position)
         self._asked_epoch, self._resuming = None, {"set_epoch", "iter"}
+        self._jumps, self._fetched_early = self._jumps + 1, 0
 
     def refresh(self) -> None:
         """Takes in appended, evicted and edited episodes, keeping filters, priorities and the count of batches."""
@@ -249,22 +263,32 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, which a default `torch.load` takes. NumPy output has arrays for the tensors."""
         self._find_rank()
+        position = self._position - self._fetched_early
         return {
             **identity(self._schedule, self._sampler),
             "epoch": self.epoch,
-            "position": self._position if self._asked_epoch is None else 0,
-            "sampler": self._output.saved(self._schedule.state(self._position)),
+            "position": position if self._asked_epoch is None else 0,
+            "sampler": self._output.saved(self._schedule.state(position)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Resumes at the batch after the last one delivered.
 
-        With `strict=False`, the store may have been changed since. Windows that remain keep their priorities.
+        With `strict=False`, the store may have been changed since, and so may the number of ranks. Windows that
+        remain keep their priorities.
         """
         self._find_rank()
         same_data = check_state(state, identity(self._schedule, self._sampler), strict)
-        self._schedule.restore(dict(state["sampler"]), state["position"], same_data)
-        self._resume_at(state["epoch"], state["position"])
+        saved, place, then = (
+            dict(state["sampler"]),
+            (state["epoch"], state["position"]),
+            settings_then(state, self._settings),
+        )
+        if then == self._settings:
+            self._schedule.restore(saved, state["position"], same_data)
+        else:
+            place = self._schedule.restore_on_other_ranks(saved, *place, same_data, then)
+        self._resume_at(*place)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_current": None}  # threads do not travel

@@ -47,8 +47,7 @@ class Prefetcher:
         self._pid = os.getpid()
         self._outputs: dict[int, Outputs] = {}  # by span
         self._decoding = 0
-        settings = schedule.settings
-        self._key = lambda purpose, *place: settings.key(purpose, settings.rank, epoch, *place)
+        self._key = schedule.noise_key(epoch)
         self._most = 1  # batches in the next group; it grows, so that the first batch comes quickly
 
     @property

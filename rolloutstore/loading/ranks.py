@@ -17,14 +17,16 @@ def process_group() -> tuple[int, int] | None:
     return (group.get_rank(), group.get_world_size()) if group and exists else None
 
 
-def check_alone() -> str | None:
-    """For a Loader that is given no world size and finds no process group. Returns a warning, if one is due."""
-    advice = "gets the same batches. Call init_process_group first, or pass rank and world_size."
-    if (ranks := _from_environment("WORLD_SIZE")) > 1:
-        raise ArgumentError(f"WORLD_SIZE is {ranks}, but torch.distributed is not set up, so every rank {advice}")
-    # Only a warning: the tasks may be separate runs.
-    tasks = _from_environment("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS")
-    return f"SLURM runs {tasks} tasks without a process group, so each with this seed {advice}" if tasks > 1 else None
+def check_alone() -> None:
+    """For a Loader that is given no world size and finds no process group."""
+    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+    for name in ("WORLD_SIZE", tasks, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if (count := _from_environment(name)) > 1:
+            raise ArgumentError(
+                f"{name} is {count}, but torch.distributed is not set up, so every rank would get the same batches. "
+                "Call init_process_group first, or pass rank and world_size. If this process trains by itself, pass "
+                "world_size=1."
+            )
 
 
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """What a saved state says of its Loader, so that it is not applied to something else."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,13 @@ import numpy as np
 from rolloutstore.errors import ArgumentError
 from rolloutstore.sampling.fields.reader import AnyField
 from rolloutstore.sampling.mix import Mix
-from rolloutstore.sampling.schedule import Sampler, Schedule
+from rolloutstore.sampling.schedule import Sampler, Schedule, Settings
 from rolloutstore.sampling.windows import Windows
 from rolloutstore.store.casting import numeric_dtype
+from rolloutstore.store.stats import Stats
 
-_VERSION = 1
+_VERSION = 2
+_SUMMARY_NUMBERS = 64
 
 
 def identity(schedule: Schedule, sampler: Sampler) -> dict[str, Any]:
@@ -23,18 +27,36 @@ def identity(schedule: Schedule, sampler: Sampler) -> dict[str, Any]:
         "stores": [windows._contents.uuid for windows in schedule.sources()],
         "episodes": _episodes_digest(schedule.sources()),
         "arguments": {**settings, "sampler": sampler._arguments(), **_arguments_of(schedule.windows)},
+        "normalizers": [_normalizers_of(windows) for windows in schedule.sources()],
     }
 
 
 def check_state(state: Mapping[str, Any], own: Mapping[str, Any], strict: bool) -> bool:
     """Against the Loader's own identity. Returns whether the episodes are the same."""
-    if not isinstance(state, Mapping) or state.get("version") != _VERSION or "arguments" not in state:
+    if not isinstance(state, Mapping) or state.get("version") not in (1, _VERSION) or "arguments" not in state:
         raise ArgumentError("This is not the state of a Loader. Pass what loader.state_dict() returned.")
+    has_other_ranks = state["arguments"].get("world_size") != own["arguments"]["world_size"]
+    if has_other_ranks and strict:
+        raise ArgumentError(
+            f"The state is of a Loader with world_size={state['arguments'].get('world_size')}, and this one has "
+            f"world_size={own['arguments']['world_size']}. Pass strict=False to go on after the same count of windows."
+        )
     for name, value in own["arguments"].items():
-        if state["arguments"].get(name) != value:
+        saved = state["arguments"].get(name)
+        if state["version"] == 1 and "terminated=" not in str(
+            saved
+        ):  # it could be left out where it now has to be given
+            value = re.sub(r", terminated=[^,)]*", "", value)
+        if saved != value and not (has_other_ranks and name in ("world_size", "batch_size")):
             raise ArgumentError(
-                f"The state is of a Loader with {name}={state['arguments'].get(name)}, and this one has "
-                f"{name}={value}. Use the same arguments, or start afresh."
+                f"The state is of a Loader with {name}={saved}, and this one has {name}={value}. "
+                "Use the same arguments, or start afresh."
+            )
+    for saved, now in zip(state.get("normalizers", ()), own["normalizers"], strict=False):
+        for name in (name for name in now if not _is_same_normalizer(saved[name], now[name])):
+            raise ArgumentError(
+                f"The state is of a Loader that normalises {name!r} otherwise. Save the Normalizer or Stats in the "
+                "checkpoint and use that again, or start afresh."
             )
     if list(state["stores"]) != own["stores"]:
         raise ArgumentError("The state is from other data: another store. Open the same one, or start afresh.")
@@ -46,6 +68,30 @@ def check_state(state: Mapping[str, Any], own: Mapping[str, Any], strict: bool) 
     return bool(state["episodes"] == own["episodes"])
 
 
+def settings_then(state: Mapping[str, Any], settings: Settings) -> Settings:
+    arguments = state["arguments"]
+    return replace(settings, world_size=int(arguments["world_size"]), batch_size=int(arguments["batch_size"]))
+
+
+def _normalizers_of(windows: Windows) -> dict[str, list[list[float]]]:
+    """For each field, some means of its centers, of its spreads, and its clip. A digest would miss no rounding."""
+    found = {}
+    for name, field in windows._fields.items():
+        if (normalize := getattr(field, "normalize", None)) is not None:
+            normalizer = normalize.standard() if isinstance(normalize, Stats) else normalize
+            arrays = np.broadcast_arrays(normalizer.center, normalizer.spread)
+            pieces = (np.array_split(array.ravel(), min(array.size, _SUMMARY_NUMBERS)) for array in arrays)
+            found[name] = [*([float(piece.mean()) for piece in each] for each in pieces), list(normalizer.clip or ())]
+    return found
+
+
+def _is_same_normalizer(saved: list[list[float]], now: list[list[float]]) -> bool:
+    """But for the last bits, in which statistics differ between machines."""
+    if saved[2] != now[2] or len(saved[0]) != len(now[0]):
+        return False
+    return bool((np.abs(np.subtract(saved[:2], now[:2])) <= 1e-6 * np.abs(now[1]) + 1e-12 * np.abs(now[0])).all())
+
+
 def _episodes_digest(sources: Sequence[Windows]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for windows in sources:
@@ -54,7 +100,9 @@ def _episodes_digest(sources: Sequence[Windows]) -> str:
         digest.update(repr([contents.column(name).revision if name else None for name in read]).encode())
         if contents.schema.edited:  # also of what only a sampler or a filter reads
             digest.update(repr(sorted(contents.schema.edited.items())).encode())
-        digest.update(np.stack([contents.ids, contents.lengths, windows._placement.counts]).astype("<i8").tobytes())
+        digest.update(
+            np.concatenate([contents.ids, contents.lengths, windows._placement.counts]).astype("<i8").tobytes()
+        )
     return digest.hexdigest()
 
 
@@ -75,7 +123,7 @@ def _describe(field: AnyField) -> str:
     """Options at their default are left out, so that adding an option later keeps old states valid."""
     options = dict(field._options())
     if "normalize" in options:
-        options["normalize"] = "..."  # the last bits of statistics differ between machines
+        options["normalize"] = "..."  # it is compared by itself
     if "dtype" in options:
         options["dtype"] = numeric_dtype(options["dtype"]).name
     return f"{type(field).__name__}({', '.join(f'{name}={value}' for name, value in options.items())})"

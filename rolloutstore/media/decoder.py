@@ -52,14 +52,24 @@ def chains(track: Track, packets: Indices) -> Iterator[Chain]:
 
 def decode(track: Track, packets: Indices, pixels: str, size: Size | None) -> Iterator[tuple[int, Pixels]]:
     """The frames of these packets, each with its place in `packets`."""
+    for decoder, frame, places in _decoded(track, packets):
+        picture = decoder.picture(frame, pixels, size)
+        for place in places:
+            yield place, picture
+
+
+def decode_frames(track: Track, packets: Indices) -> Iterator[tuple[Any, list[int]]]:
+    """PyAV's frames, as the decoder gives them, each with its places in `packets`."""
+    return ((frame, places) for _, frame, places in _decoded(track, packets))
+
+
+def _decoded(track: Track, packets: Indices) -> Iterator[tuple["_Decoder", Any, list[int]]]:
     av, decoder = library("av"), None
     try:
         for chain in chains(track, packets):
             decoder = decoder or _take(track, chain)
             for frame in decoder.frames(track, chain):
-                picture = decoder.picture(frame, pixels, size)
-                for place in chain.places[frame.pts]:
-                    yield place, picture
+                yield decoder, frame, chain.places[frame.pts]
     except av.FFmpegError as error:
         raise MediaError(f"its {track.stream.format} video cannot be decoded ({error.strerror})") from None
     if decoder:  # one that failed, or was left halfway, is never used again

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
+from msgspec import structs
 
+from rolloutstore.media.decoder import decode_frames
 from rolloutstore.media.jpeg import encode_jpeg
 from rolloutstore.media.mp4 import DEFAULT_FPS
 from rolloutstore.media.rows import Pixels, library
@@ -13,34 +16,59 @@ from rolloutstore.media.video import VideoRows
 
 DEFAULT_CRF = 20
 KEYFRAME_EVERY = 4
-_BT601, _LIMITED_RANGE, _FULL_RANGE = 6, 1, 2  # FFmpeg's numbers
+_BT601, _UNSPECIFIED, _LIMITED_RANGE, _FULL_RANGE = 6, 2, 1, 2  # FFmpeg's numbers
+_COMPARED_AT_ONCE = 32
 
 
-class VideoEncoder:
+class _Clip:
     """One clip of H.264, which begins with a keyframe. Its packets are held in memory."""
 
-    def __init__(self, row_shape: tuple[int, ...], crf: int = DEFAULT_CRF) -> None:
-        av, (height, width), is_grey = library("av"), row_shape[:2], row_shape[2:] != (3,)
-        self._row_shape, self._crf, self._given = row_shape, crf, "gray" if is_grey else "rgb24"
-        self._reformatter = library("av.video.reformatter").VideoReformatter()
+    def __init__(self, stream: Stream, options: dict[str, str]) -> None:
+        av = library("av")
         self._packets: list[bytes] = []
         self._keys: list[int] = []
         self.count = 0
         context = self._context = av.CodecContext.create("libx264", "w")
-        context.height, context.width, context.time_base = height, width, Fraction(1, DEFAULT_FPS)
-        # Colour at half the size needs even sides.
-        context.pix_fmt = "gray" if is_grey else "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        context.colorspace, context.color_range = _BT601, _FULL_RANGE if is_grey else _LIMITED_RANGE
+        stream.describe_to(context)
+        context.time_base = Fraction(1, DEFAULT_FPS)
         context.flags |= av.codec.context.Flags.global_header
         context.thread_count, context.gop_size, context.max_b_frames = 1, KEYFRAME_EVERY, 0
-        # "psnr" stops trading true pixels for pleasing ones. "stitchable" gives every clip the same header.
-        context.options = {
-            "crf": str(crf),
-            "preset": "veryfast",
-            "tune": "fastdecode,psnr",
-            "x264-params": "stitchable=1",
-        }
+        # "stitchable" gives every clip the same header.
+        context.options = {**options, "preset": "veryfast", "x264-params": "stitchable=1"}
         context.open()
+
+    def add_frame(self, frame: Any) -> None:
+        frame.pts, frame.time_base = self.count, self._context.time_base
+        self.count += 1
+        self._encode(frame)
+
+    def track(self) -> Track:
+        self._encode(None)
+        numbers, sizes = np.arange(self.count), np.array([len(data) for data in self._packets])
+        keyframes = keyframes_of(np.array(self._keys), numbers)
+        return Track(Stream.of(self._context), self._packets.__getitem__, sizes, numbers, keyframes)
+
+    def _encode(self, frame: object) -> None:
+        for packet in self._context.encode(frame):
+            if packet.is_keyframe:
+                self._keys.append(len(self._packets))
+            self._packets.append(bytes(packet))
+
+
+class VideoEncoder(_Clip):
+    """Of RGB or grey pixels, with loss."""
+
+    def __init__(self, row_shape: tuple[int, ...], crf: int = DEFAULT_CRF) -> None:
+        (height, width), is_grey = row_shape[:2], row_shape[2:] != (3,)
+        self._row_shape, self._crf, self._given = row_shape, crf, "gray" if is_grey else "rgb24"
+        self._reformatter = library("av.video.reformatter").VideoReformatter()
+        # Colour at half the size needs even sides.
+        pixels = "gray" if is_grey else "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        colours = _BT601, _FULL_RANGE if is_grey else _LIMITED_RANGE, _UNSPECIFIED, _UNSPECIFIED
+        # "psnr" stops trading true pixels for pleasing ones.
+        super().__init__(
+            Stream("h264", b"", height, width, pixels, colours), {"crf": str(crf), "tune": "fastdecode,psnr"}
+        )
 
     def add(self, frames: Pixels) -> None:
         context = self._context
@@ -50,22 +78,27 @@ class VideoEncoder:
             frame = self._reformatter.reformat(
                 frame, format=context.pix_fmt, dst_colorspace="ITU601", dst_color_range=context.color_range, threads=1
             )
-            frame.pts = self.count
-            self.count += 1
-            self._encode(frame)
+            self.add_frame(frame)
 
     def finish(self) -> VideoRows:
-        self._encode(None)
-        numbers, sizes = np.arange(self.count), np.array([len(data) for data in self._packets])
-        keyframes = keyframes_of(np.array(self._keys), numbers)
-        track = Track(Stream.of(self._context), self._packets.__getitem__, sizes, numbers, keyframes)
-        return VideoRows(track, numbers, row_shape=self._row_shape, settings={"crf": self._crf})
+        return VideoRows(self.track(), np.arange(self.count), row_shape=self._row_shape, settings={"crf": self._crf})
 
-    def _encode(self, frame: object) -> None:
-        for packet in self._context.encode(frame):
-            if packet.is_keyframe:
-                self._keys.append(len(self._packets))
-            self._packets.append(bytes(packet))
+
+def encode_exactly(rows: VideoRows) -> VideoRows | None:
+    """A lossless clip of these frames alone. None if it would not give the very same pixels."""
+    av, packets = library("av"), np.empty(len(rows), np.int64)
+    try:
+        clip = _Clip(structs.replace(rows.stream, header=b""), {"qp": "0"})
+        for frame, places in decode_frames(rows.track, rows.packets):
+            packets[places] = clip.count
+            frame.pict_type = av.video.frame.PictureType.NONE  # or the encoder would copy the old type
+            clip.add_frame(frame)
+        settings = {"bgr": rows.settings["bgr"]} if rows.is_swapped else {}
+        exact = VideoRows(clip.track(), packets, row_shape=rows.shape[1:], settings=settings)
+    except av.FFmpegError:  # a pixel format that x264 lacks
+        return None
+    parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(rows), _COMPARED_AT_ONCE))
+    return exact if all(np.array_equal(exact[part], rows[part]) for part in parts) else None
 
 
 def encode_video(pieces: Iterable[Pixels], crf: int = DEFAULT_CRF) -> VideoRows:

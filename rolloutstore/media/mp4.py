@@ -10,7 +10,7 @@ import numpy as np
 
 from rolloutstore.kernel.source import Indices
 from rolloutstore.media.rows import library
-from rolloutstore.media.track import MAX_REORDER, Stream, Track, av_packet, ranks
+from rolloutstore.media.track import Stream, Track, av_packet, ranks
 from rolloutstore.media.video import VideoRows
 
 DEFAULT_FPS = 30
@@ -48,7 +48,7 @@ class Mp4Writer:
         start, _ = rows.track.span_for_copy(rows.packets)
         # Packets that merely come next in a store's file may be from another clip.
         overlaps = self._run is not None and self._goes_on(rows.track, start) and start < self._run.stop
-        return rows.stream == self.stream and (overlaps or _stands_alone(rows.track, start))
+        return rows.stream == self.stream and (overlaps or rows.track.stands_alone(start))
 
     def append(self, rows: VideoRows) -> int:
         """Returns the file's number for the first of the frames."""
@@ -83,6 +83,11 @@ class Mp4Writer:
     def fps(self) -> Fraction:
         return Fraction(self._fps or DEFAULT_FPS).limit_denominator(1001)
 
+    @property
+    def leading(self) -> int:
+        """The frames of an open GOP that come before the file's first keyframe, and so cannot be decoded."""
+        return self.positions[0]
+
     def finish(self, hidden: int = 0) -> None:
         """The first `hidden` frames are put before time zero, where no player shows them."""
         assert self.stream is not None
@@ -103,22 +108,6 @@ class Mp4Writer:
 
     def _goes_on(self, track: Track, start: int) -> bool:
         return self._run is not None and self._run.track is track and self._run.start <= start <= self._run.stop
-
-
-def _stands_alone(track: Track, keyframe: int) -> bool:
-    """False for the start of an open GOP, which a decoder takes to continue whatever came before it."""
-    stream = track.stream
-    if stream.format not in ("h264", "hevc"):
-        return not (track.positions[keyframe : keyframe + MAX_REORDER] < track.positions[keyframe]).any()
-    data, at, firsts = track.read(keyframe), 0, []
-    if stream.header[:1] == b"\1":  # each unit of the packet follows its length, and otherwise a start code
-        while at + 4 < len(data):
-            firsts.append(data[at + 4])
-            at += 4 + int.from_bytes(data[at : at + 4], "big")
-    else:
-        firsts = [unit[0] for unit in data.split(b"\0\0\1")[1:] if unit]
-    # The units' types for an IDR picture.
-    return any(first & 31 == 5 if stream.format == "h264" else first >> 1 in (19, 20) for first in firsts)
 
 
 def _add_stream(container: Any, stream: Stream) -> Any:

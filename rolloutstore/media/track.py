@@ -65,6 +65,21 @@ class Track:
     def is_key(self, packet: int) -> bool:
         return bool(self.keyframes[packet] == packet)
 
+    def stands_alone(self, keyframe: int) -> bool:
+        """False for the start of an open GOP, which a decoder takes to continue whatever came before it."""
+        stream = self.stream
+        if stream.format not in ("h264", "hevc"):
+            return not (self.positions[keyframe : keyframe + MAX_REORDER] < self.positions[keyframe]).any()
+        data, at, firsts = self.read(keyframe), 0, []
+        if stream.header[:1] == b"\1":  # each unit of the packet follows its length, and otherwise a start code
+            while at + 4 < len(data):
+                firsts.append(data[at + 4])
+                at += 4 + int.from_bytes(data[at : at + 4], "big")
+        else:
+            firsts = [unit[0] for unit in data.split(b"\0\0\1")[1:] if unit]
+        # The units' types for an IDR picture.
+        return any(first & 31 == 5 if stream.format == "h264" else first >> 1 in (19, 20) for first in firsts)
+
     def span_for_copy(self, packets: Indices) -> tuple[int, int]:
         """From their keyframe to the last of these packets, and on to the B-frames that would leave a gap in time."""
         positions, start, stop = self.positions, int(self.keyframes[packets].min()), int(packets.max()) + 1

@@ -12,6 +12,9 @@ from rolloutstore.media.rows import EncodedRows, Pixels, Settings
 from rolloutstore.media.track import MP4_FORMATS, Track
 from rolloutstore.pictures import Size
 
+# Packets that begin in an open GOP need a file of their own. Fewer frames than this are not worth one.
+_WORTH_A_FILE = 32
+
 
 class VideoRows(EncodedRows):
     """`packets` has the packet of each row, and `times` the seconds at which its file shows it."""
@@ -55,6 +58,40 @@ class VideoRows(EncodedRows):
     @property
     def frame_bytes(self) -> int:
         return int(self.track.sizes[self.packets].sum()) // max(1, len(self))
+
+    @property
+    def needs_earlier_frames(self) -> bool:
+        """Whether a copy of the packets would bring frames from before the first row."""
+        start, stop = self.track.span_for_copy(self.packets)
+        positions = self.track.positions
+        # What precedes a file's first keyframe in an open GOP cannot be decoded, so it shows nothing.
+        earliest = positions[start:stop].min() if start else positions[0]
+        return bool(earliest < positions[self.packets].min())
+
+    @property
+    def needs_later_frames(self) -> bool:
+        start, stop = self.track.span_for_copy(self.packets)
+        return bool(self.track.positions[start:stop].max() > self.track.positions[self.packets].max())
+
+    def independent_part(self) -> tuple[int, int]:
+        """The start and stop of the rows whose packets bring no frame from before the first row or after the last."""
+        track, packets = self.track, self.packets
+        positions, start, stop = track.positions[packets], 0, len(self)
+        if self.needs_later_frames:  # everything from the first packet of a later frame on may depend on it
+            first, last = track.span_for_copy(packets)
+            later = first + int(np.argmax(track.positions[first:last] > positions.max()))
+            stop = int(np.argmax(packets >= later))
+        if self.needs_earlier_frames:
+            keys = (row for row in np.flatnonzero(track.keyframes[packets] == packets).tolist() if row < stop)
+            start = next((row for row in keys if self._is_clean_start(row, stop)), stop)
+        is_cut = (start, stop) != (0, len(self))
+        if is_cut and start < stop < start + _WORTH_A_FILE and not track.stands_alone(int(packets[start])):
+            return 0, 0
+        return start, stop
+
+    def _is_clean_start(self, row: int, stop: int) -> bool:
+        first, last = self.track.span_for_copy(self.packets[row:stop])
+        return bool(self.track.positions[first:last].min() >= self.track.positions[self.packets].min())
 
     def decode(self, rows: Indices, size: Size | None = None) -> Iterator[tuple[int, Pixels]]:
         pixels = "gray" if self.is_grey else "bgr24" if self.is_swapped else "rgb24"

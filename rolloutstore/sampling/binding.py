@@ -9,6 +9,7 @@ from rolloutstore.kernel.source import Indices
 from rolloutstore.sampling.fields import Field
 from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Flags, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField
+from rolloutstore.sampling.fields.transitions import check_horizons
 from rolloutstore.sampling.placement import Geometry, Reach
 from rolloutstore.store.store import Store, contents_of
 
@@ -29,6 +30,7 @@ def named_fields(fields: Fields) -> dict[str, AnyField]:
 
 def bind(store: Store, fields: Mapping[str, AnyField], geometry: Geometry) -> list[Reader]:
     """A reader for each field, for each of their own masks, and for the batch's flags."""
+    check_horizons(fields)
     readers: list[Reader] = []
     for name, field in fields.items():
         reader = field._bind(store, name, geometry)
@@ -84,8 +86,8 @@ class _Widened(Reader):
     def latest_starts(self, usable: Flags) -> Indices | None:
         return self._inner.latest_starts(usable)
 
-    def inspect(self) -> list[str]:
-        return self._inner.inspect()
+    def check(self) -> None:
+        self._inner.check()
 
 
 class _FieldMask(Reader):

@@ -1,14 +1,13 @@
 """Any iterable of window indices as a sampler."""
 
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning
+from rolloutstore.errors import ArgumentError
 from rolloutstore.sampling.fields.reader import Arrays
 from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings
 from rolloutstore.sampling.windows import Windows
@@ -44,10 +43,9 @@ class _Listed(Schedule):
         size = self.settings.batch_size
         if epoch != self._epoch or (position not in self._waiting and position != self._next):
             if self._epoch >= 0 and isinstance(self._indices, Iterator):
-                message = (
+                raise ArgumentError(
                     "The sampler is a one-shot iterator, so it cannot start again. Pass a list or a torch Sampler."
                 )
-                warnings.warn(message, RolloutStoreWarning, stacklevel=1)
             if hasattr(self._indices, "set_epoch"):
                 self._indices.set_epoch(epoch)
             self._iterator = islice(self._indices, position * size, None)
@@ -90,6 +88,13 @@ class _Listed(Schedule):
             raise ArgumentError(
                 "The sampler is a one-shot iterator, so it cannot resume. Pass a list or a torch Sampler."
             )
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        position = position * then.batch_size // self.settings.batch_size  # indices are never sharded
+        self.restore(state, position, same_data)
+        return epoch, position
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epoch": -1, "_iterator": None}  # a generator cannot be copied

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError
+from rolloutstore.format.attrs import belongs_to_the_action
 from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import Indices
 from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Noise, Outputs
@@ -39,6 +40,7 @@ class Mix:
         self._needs_whole_batch = any(windows._needs_whole_batch for windows in self._sources)
         self._group_scale = min(3, -(-len(sources) // 2))  # each source costs a call for each group of batches
         self._check_shapes()
+        self._check_alignments()
         fields = dict.fromkeys(name for windows in self._sources for name in windows._fields)
         present = {name: np.array([name in windows._fields for windows in self._sources]) for name in fields}
         self._present = {f"_present/{name}": flags for name, flags in present.items() if not flags.all()}
@@ -93,6 +95,20 @@ class Mix:
                         f"In the Mix, {what} is {expected} in {other!r} and {value} in {source!r}. Make them alike, "
                         "as with Field's dtype= and pad_to=, or give the fields different names."
                     )
+
+    def _check_alignments(self) -> None:
+        """Row t's action follows its observation in one kind of store, and led to it in the other."""
+        by_alignment = {
+            kind: [name for name, windows in self.sources.items() if windows.store.alignment == kind]
+            for kind in ("obs_first", "action_first")
+        }
+        for early, late in product(*by_alignment.values()):
+            if not _are_aligned(self.sources[early], self.sources[late]):
+                raise ArgumentError(
+                    f"In the Mix, {early!r} is obs_first and {late!r} is action_first, so their rows pair observations "
+                    f"with different actions. In {late!r}, read actions, rewards and end flags one step on, as in "
+                    "Field('action', offset=1)."
+                )
 
     def _stand_in(self, windows: Windows, name: str, outputs: Outputs) -> Any:
         """The value of an array in the rows of a source that does not serve it. None stands for its `_mask`."""
@@ -162,6 +178,20 @@ class Mix:
         back[order] = np.arange(len(order))
         for name, array in staged.items():
             array.take(back, 0, out[name], "clip")  # only this mode writes without a buffer
+
+
+def _are_aligned(obs_first: Windows, action_first: Windows) -> bool:
+    """Whether the fields of the action are read one step later than the others, in the second store."""
+    shifts = {}
+    for name in obs_first._fields.keys() & action_first._fields.keys():
+        early, late = obs_first._fields[name], action_first._fields[name]
+        if (column := getattr(late, "column", "")) in action_first.store.schema:
+            shifts[name, column] = (getattr(late, "offset", 0) or 0) - (getattr(early, "offset", 0) or 0)
+    if not any(map(belongs_to_the_action, action_first.store.schema)):  # the names do not tell which is which
+        return len(shifts) < 2 or len(set(shifts.values())) > 1
+    of_actions = {shift for (_, column), shift in shifts.items() if belongs_to_the_action(column)}
+    others = [shift for (_, column), shift in shifts.items() if not belongs_to_the_action(column)]
+    return of_actions <= {min(others) + 1} if others else len(of_actions) < 2
 
 
 def _shares_of(weights: Mapping[str, float], names: list[str]) -> Any:

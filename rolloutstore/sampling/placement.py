@@ -114,6 +114,11 @@ def place(
     """No window starts after its episode's `latest`. `marked` has the episodes and steps that `start_at` marks."""
     earliest, fitting = _allowed_starts(geometry, lengths, reaches)
     latest = np.minimum(latest, fitting)
+    if geometry.length is not None and geometry.padded:  # every window has a step to learn
+        latest = np.minimum(latest, lengths - 1 - geometry.burn_in)
+        too_early = -(geometry.burn_in + geometry.length - 1) - earliest
+        if isinstance(geometry.pad, tuple) and too_early > 0:
+            earliest += -(-too_early // geometry.stride) * geometry.stride
     episodes = np.arange(len(lengths))
     if geometry.length is None:
         return Placement((latest >= 0).astype(np.int64), 0, 1)

@@ -14,7 +14,6 @@ from rolloutstore.sampling.fields.reader import Flags
 from rolloutstore.sampling.fields.rows import episode_values, value_columns
 from rolloutstore.sampling.schedule import check_distinct_episodes
 from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.maintain.values import has_value
 from rolloutstore.store.read.ids import expand_runs, find_ids
 
 Floats = NDArray[np.float64]
@@ -53,7 +52,7 @@ def _stored_priorities(windows: Windows, indices: Indices, name: str, eta: float
     if name not in store.schema:
         values = episode_values(store, name, awaited=True)[0].reshape(-1).astype(np.float64)
         if name in windows._contents.schema.values:
-            values[~has_value(windows._contents, name)] = default
+            values[~windows._contents.has(name)] = default
         priorities = values[windows._placement.locate(indices)[0]]
     else:
         rows = windows._contents.column(name)

@@ -134,7 +134,8 @@ class _Replay(Schedule):
     def _deliver(self, position: int) -> Arrays:
         for ahead in range(position, position + self._sampler._delay + 1):
             self._draw_once(ahead)
-        indices, weights = self._drawn.pop(position)
+        self._drawn.pop(position - 1, None)  # the latest stays, for a state that is taken one batch back
+        indices, weights = self._drawn[position]
         return {"_weight": ((self._least(indices, weights) / weights) ** self._sampler.beta).astype(np.float32)}
 
     def refreshed(self, windows: Windows | Mix, position: int) -> Schedule:
@@ -154,7 +155,9 @@ class _Replay(Schedule):
             "rank": self.settings.rank,
             "beta": self._sampler.beta,
             "random": repr(self._random.bit_generator.state["state"]["state"]),
-            "drawn": [[at, indices.copy(), weights.copy()] for at, (indices, weights) in self._drawn.items()],
+            "drawn": [
+                [at, indices.copy(), weights.copy()] for at, (indices, weights) in self._drawn.items() if at >= position
+            ],
             **self._tables[0].state(),
             "others": [table.state() for table in self._tables[1:]],
         }
@@ -170,6 +173,13 @@ class _Replay(Schedule):
         bits.state = {**bits.state, "state": {**bits.state["state"], "state": int(state["random"])}}
         if same_data:
             self._drawn = {at: (as_array(i, np.int64), as_array(w, np.float64)) for at, i, w in state["drawn"]}
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        done = position * then.windows_a_step
+        self.restore({**state, "drawn": []}, done, same_data)  # `done` puts each rank past all that it has drawn
+        return epoch, done // self.settings.windows_a_step
 
 
 class _MixedReplay(_Replay):

@@ -1,7 +1,8 @@
 """The samplers that treat all windows alike. Each is a pure function of seed, epoch and position."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,24 +27,24 @@ class _Order:
     def __init__(self, windows: Windows, settings: Settings) -> None:
         self._count, self._settings = len(windows), settings
 
-    def at(self, places: range, epoch: int) -> Indices:
-        """Places past the last window wrap around to the first."""
+    def at(self, places: range, epoch: int, ranks: int | None = None) -> Indices:
+        """Places past the last window wrap around. `ranks` began the epoch, if that is not the present number."""
         indices = np.arange(places.start, places.stop, places.step)
         return indices if places.stop <= self._count else indices % self._count
 
 
 class _Shuffled(_Order):
-    def at(self, places: range, epoch: int) -> Indices:
+    def at(self, places: range, epoch: int, ranks: int | None = None) -> Indices:
         settings, indices = self._settings, super().at(places, epoch)
         if self.blocks is None:
             return permute(indices, self._count, settings.key("shuffle", epoch))
         return self.blocks.order(
-            indices, self._count, settings.world_size, lambda *purpose: settings.key(*purpose, epoch)
+            indices, self._count, ranks or settings.world_size, lambda *purpose: settings.key(*purpose, epoch)
         )
 
 
 class _WithReplacement(_Order):
-    def at(self, places: range, epoch: int) -> Indices:
+    def at(self, places: range, epoch: int, ranks: int | None = None) -> Indices:
         key = self._settings.key("uniform", self._settings.rank, epoch)
         bits = np.random.PCG64(key).advance(places.start // places.step)
         return (bits.random_raw(len(places)) % np.uint64(self._count)).view(np.int64)
@@ -63,7 +64,7 @@ class Ordering(Sampler):
 
 @dataclass(frozen=True)
 class Sequential(Ordering):
-    """Every window once an epoch, in order."""
+    """Every window once an epoch, in order. `Latent` and `Goal` draw the same in every pass, as validation needs."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -108,41 +109,93 @@ def _restore_blocks(orders: list[_Order], state: dict[str, Any]) -> None:
         order.blocks = Blocks(*sizes) if sizes else None
 
 
+class _Takeover(NamedTuple):
+    """An epoch that another number of ranks began, and the places that lie before this one's first whole batch."""
+
+    epoch: int = -1
+    ranks: int = 0
+    skipped: int = 0
+
+
 class _InOrder(Schedule):
     """Ranks take turns along the places."""
 
     def __init__(self, windows: Windows, settings: Settings, sampler: Ordering) -> None:
         super().__init__(windows, settings)
-        self._sampler, self._share, size, ranks = sampler, UNBOUNDED, settings.batch_size, settings.world_size
-        self._order = sampler._order(windows, settings)
-        if sampler._is_endless:
-            return
-        share = len(range(settings.rank, len(windows), ranks))
-        if settings.even:
-            share = len(windows) // ranks if settings.drop_last else -(-len(windows) // ranks)
-        self._share = share - share % size if settings.drop_last else share
-        if settings.drop_last and not self._share:
+        self._sampler, self._order, self._takeover = sampler, sampler._order(windows, settings), _Takeover()
+        self._count = len(windows)
+        self.batches = self.batches_in(0)
+        if settings.drop_last and self.batches == 0:
             raise ArgumentError(
-                f"{len(windows)} windows do not fill one batch of {size} on each of {ranks} ranks. "
-                "Use a smaller batch_size, or drop_last=False."
+                f"{len(windows)} windows do not fill one batch of {settings.batch_size} on each of "
+                f"{settings.world_size} ranks. Use a smaller batch_size, or drop_last=False."
             )
-        self.batches = -(-self._share // size)
+
+    def _takeover_of(self, epoch: int) -> _Takeover:
+        return self._takeover if epoch == self._takeover.epoch else _Takeover()
+
+    def _share(self, epoch: int) -> int:
+        """This rank's windows in the epoch."""
+        if self._sampler._is_endless:
+            return UNBOUNDED
+        settings, count = self.settings, max(0, self._count - self._takeover_of(epoch).skipped)
+        share = len(range(settings.rank, count, settings.world_size))
+        if settings.even:
+            share = count // settings.world_size if settings.drop_last else -(-count // settings.world_size)
+        return share - share % settings.batch_size if settings.drop_last else share
+
+    def batches_in(self, epoch: int) -> int | None:
+        return None if self._sampler._is_endless else -(-self._share(epoch) // self.settings.batch_size)
+
+    def _repeats(self, epoch: int) -> int:
+        """The windows that are served again, so that all ranks get equally many."""
+        if self._sampler._is_endless or self.settings.drop_last or not self.settings.even:
+            return 0
+        return (self._takeover_of(epoch).skipped - self._count) % self.settings.world_size
+
+    def real_in_last_batch(self, epoch: int) -> int:
+        count = self._count - self._takeover_of(epoch).skipped
+        return count % self.settings.windows_a_step if self._repeats(epoch) else 0
+
+    def noise_key(self, epoch: int) -> Callable[..., int]:
+        return super().noise_key(0 if isinstance(self._sampler, Sequential) else epoch)
 
     def draw(self, epoch: int, position: int, most: int) -> Draw:
-        size, ranks = self.settings.batch_size, self.settings.world_size
-        count = max(1, min(most, self._share // size - position))  # a smaller last batch goes alone
-        stop = min((position + count) * size, self._share)
-        places = range(position * size * ranks + self.settings.rank, stop * ranks, ranks)
-        return Draw([(self.windows, self._order.at(places, epoch))], (len(places) // count,), count)
+        size, rank, ranks = self.settings.batch_size, self.settings.rank, self.settings.world_size
+        share, takeover, has_repeats = self._share(epoch), self._takeover_of(epoch), self._repeats(epoch) > 1
+        count = max(1, min(most, (share - has_repeats) // size - position))  # a special last batch goes alone
+        first, own = takeover.skipped + position * size * ranks, min(count * size, share - position * size)
+        places = range(first + rank, first + own * ranks, ranks)
+        if has_repeats and position * size + own == share:
+            # The repeats then end the ranks' joined batches, where Accelerate cuts them off.
+            places = range(first + rank * own, first + (rank + 1) * own)
+        return Draw([(self.windows, self._order.at(places, epoch, takeover.ranks))], (own // count,), count)
+
+    def seek(self, batches: int) -> tuple[int, int]:
+        self._takeover = _Takeover()
+        return super().seek(batches)
 
     def refreshed(self, windows: Windows, position: int) -> Schedule:
         return self if windows is self.windows else _InOrder(windows, self.settings, self._sampler)
 
     def state(self, position: int) -> dict[str, Any]:
-        return _blocks_state([self._order])
+        return {**_blocks_state([self._order]), "takeover": list(self._takeover)}
 
     def restore(self, state: dict[str, Any], position: int, same_data: bool) -> None:
         _restore_blocks([self._order], state)
+        self._takeover = _Takeover(*state.get("takeover", ()))
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        if self._sampler._is_endless:
+            return super().restore_on_other_ranks(state, epoch, position, same_data, then)
+        self.restore(state, position, same_data)
+        earlier = self._takeover_of(epoch)
+        done = earlier.skipped + position * then.windows_a_step
+        position, skipped = divmod(done, self.settings.windows_a_step)
+        self._takeover = _Takeover(epoch, earlier.ranks or then.world_size, skipped) if done else _Takeover()
+        return epoch, position
 
 
 class _Mixed(Schedule):
@@ -179,19 +232,19 @@ class _Mixed(Schedule):
         order, parts = self.windows._by_source(self._sources_between(position, position + most))
         indices, taken = np.empty_like(order), self._taken.copy()
         for source, part in parts:
-            indices[order[part]] = self._next_of(source, part.stop - part.start) | source << WINDOW_BITS
+            indices[order[part]] = self._next_of(source, part.stop - part.start, epoch) | source << WINDOW_BITS
             taken[source] += part.stop - part.start
         self._position, self._taken = position + most, taken
         return Draw([(self.windows, indices)], (self.settings.batch_size,), most)
 
-    def _next_of(self, source: int, count: int) -> Indices:
+    def _next_of(self, source: int, count: int, epoch: int) -> Indices:
         windows, ranks = self.windows._sources[source], self.settings.world_size
         first, parts = int(self._taken[source]) * ranks + self.settings.rank, []
         size = UNBOUNDED if self._sampler._is_endless else len(windows)
         while count:
-            epoch, place = divmod(first, size)
+            passes, place = divmod(first, size)
             places = range(place, size, ranks)[:count]
-            parts.append(self._orders[source].at(places, epoch))
+            parts.append(self._orders[source].at(places, epoch if self._sampler._is_endless else passes))
             first, count = first + len(places) * ranks, count - len(places)
         return np.concatenate(parts)
 
@@ -216,3 +269,9 @@ class _Mixed(Schedule):
     def restore(self, state: dict[str, Any], position: int, same_data: bool) -> None:
         self._position, self._taken = position, np.array(state["taken"])
         _restore_blocks(self._orders, state)
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        taken = np.array(state["taken"]) * then.world_size // self.settings.world_size
+        return super().restore_on_other_ranks({**state, "taken": taken}, epoch, position, same_data, then)

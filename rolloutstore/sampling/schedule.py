@@ -25,6 +25,11 @@ class Settings:
     drop_last: bool
     even: bool
 
+    @property
+    def windows_a_step(self) -> int:
+        """Of all ranks together."""
+        return self.batch_size * self.world_size
+
     def key(self, purpose: str, *counters: int) -> int:
         """64 bits that follow from the seed, and differ for each purpose and counter."""
         text = repr((self.seed, purpose, *counters)).encode()
@@ -58,7 +63,19 @@ class Schedule:
         raise NotImplementedError
 
     def is_over(self, epoch: int, position: int) -> bool:
-        return self.batches is not None and position >= self.batches
+        batches = self.batches_in(epoch)
+        return batches is not None and position >= batches
+
+    def batches_in(self, epoch: int) -> int | None:
+        return self.batches
+
+    def real_in_last_batch(self, epoch: int) -> int:
+        """How many windows of all ranks' last batches come before those that only even out the ranks. 0 if all do."""
+        return 0
+
+    def noise_key(self, epoch: int) -> Callable[..., int]:
+        """Gives a seed for each purpose and place, for the random draws of fields."""
+        return lambda purpose, *place: self.settings.key(purpose, self.settings.rank, epoch, *place)
 
     def seek(self, batches: int) -> tuple[int, int]:
         """The epoch and position after this many batches."""
@@ -76,6 +93,15 @@ class Schedule:
 
     def restore(self, state: dict[str, Any], position: int, same_data: bool) -> None:
         pass
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        """For a state of another world size. Returns the epoch and position after the same count of windows."""
+        position = position * then.windows_a_step // self.settings.windows_a_step
+        self.restore(state, position, same_data)
+        # A rank would draw again at positions that it has passed, so an endless sampler gets new seeds.
+        return epoch + (self.batches is None), position
 
 
 class Sampler:

@@ -10,7 +10,6 @@ from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import Indices
 from rolloutstore.sampling.fields.reader import Flags, Reader
 from rolloutstore.sampling.placement import UNBOUNDED, Geometry, Placement, place
-from rolloutstore.store.maintain.values import has_value
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.read.ids import expand_runs, find_ids
 
@@ -22,7 +21,7 @@ class Marks(NamedTuple):
     ids: Indices  # -1 for an episode that was not read
     counts: Indices
     steps: Indices  # of all episodes, joined
-    is_float_mask: bool = False  # the rows just read were floats, and all 0 or 1
+    are_flags: bool  # if not, the column holds states, with NaN between them
 
 
 def _find_marks(contents: Contents, name: str, usable: Flags, known: Marks | None) -> Marks:
@@ -31,15 +30,17 @@ def _find_marks(contents: Contents, name: str, usable: Flags, known: Marks | Non
     if view.column.is_text:
         raise ArgumentError(f"start_at needs a column of flags or of states with NaN between, but {name!r} is text.")
     if known is None or known.revision != view.revision:
-        known = Marks(view.revision, nothing, nothing, nothing)
+        is_states = view.column.dtype.kind == "f" and np.prod(view.column.shape) > 1
+        known = Marks(view.revision, nothing, nothing, nothing, not is_states)
     before = find_ids(known.ids, contents.ids)
     unread = contents.lengths * (usable & (before < 0))
-    found, done, is_float_mask = [nothing], 0, view.column.dtype.kind == "f" and np.prod(view.column.shape) == 1
+    found, done = [nothing], 0
     for piece in view.scan(unread):
-        marked = np.isfinite(piece) if piece.dtype.kind == "f" else piece != 0
+        if known.are_flags and piece.dtype.kind == "f" and not ((piece == 0) | (piece == 1)).all():
+            return _find_marks(contents, name, usable, Marks(view.revision, nothing, nothing, nothing, False))
+        marked = piece != 0 if known.are_flags else np.isfinite(piece)
         found.append(done + np.flatnonzero(marked.reshape(len(piece), -1).all(axis=1)))
         done += len(piece)
-        is_float_mask = is_float_mask and ((piece == 0) | (piece == 1)).all()
     rows, origins = np.concatenate(found), np.cumsum(unread) - unread
     owners = locate(origins, rows)
     # The new episodes' marks go after the known ones', and each episode then picks its own.
@@ -47,7 +48,7 @@ def _find_marks(contents: Contents, name: str, usable: Flags, known: Marks | Non
     counts = np.concatenate([known.counts, np.bincount(owners, minlength=len(contents))])
     own = np.where(before >= 0, before, len(known.ids) + np.arange(len(contents)))
     steps = every[expand_runs((np.cumsum(counts) - counts)[own], counts[own])]
-    return Marks(view.revision, np.where(usable, contents.ids, -1), counts[own], steps, bool(is_float_mask))
+    return Marks(view.revision, np.where(usable, contents.ids, -1), counts[own], steps, known.are_flags)
 
 
 class Survey:
@@ -55,10 +56,7 @@ class Survey:
         self._contents, self._geometry, self._readers = contents, geometry, readers
         self._reaches, start_at = [reader.reach for reader in readers if reader.reach], geometry.start_at
         needed = [name for reader in readers for name in (*reader.columns, *reader.awaits)]
-        self._present = {
-            name: has_value(contents, name) if name in contents.schema.values else contents.column(name).present
-            for name in needed + ([] if start_at is None else [start_at])
-        }
+        self._present = {name: contents.has(name) for name in needed + ([] if start_at is None else [start_at])}
         self.usable = np.logical_and.reduce([np.ones(len(contents), bool), *self._present.values()])
         self.marks = None if start_at is None else _find_marks(contents, start_at, self.usable, known)
         self.step_bounds = np.append(0, np.cumsum(contents.lengths * self.usable))
@@ -91,28 +89,16 @@ class Survey:
                 other = f"filter by pc.field({name!r}).is_valid()" if is_value else "give fields without it"
                 return (
                     f"The added column {name!r} is missing from {(~present).sum()} of {len(present)} episodes, which "
-                    f"came later and give no window. Run add_columns again to fill it in, or {other}."
+                    f"came later or were edited, and give no window. Run add_columns again to fill it in, or {other}."
                 )
         return None
 
     def notes(self) -> list[str]:
-        geometry, notes = self._geometry, [note for reader in self._readers for note in reader.inspect()]
+        notes = []
         if empty := int((self.placement.counts == 0).sum()):
             notes.append(f"{empty} of {len(self._contents)} episodes give no window. {self._advice()}")
         if self.placement.total < self._regardless_of_next.total:
             notes.append(self._lost_to_next())
-        if self.marks and self.marks.is_float_mask:
-            notes.append(
-                f"{geometry.start_at!r} holds only 0.0 and 1.0, but start_at takes every finite float as a start, 0.0 "
-                "too. Make it a bool column, as add_columns(lambda x: {'start': x > 0}, inputs=[...]) does."
-            )
-        if geometry.burn_in and geometry.length and geometry.padded and not geometry.join:
-            learning = self._place(np.minimum(self._latest, self._contents.lengths - 1 - geometry.burn_in))
-            if idle := self.placement.total - learning.total:
-                notes.append(
-                    f"{idle} windows have no learning step, since their episode ends within the burn-in. "
-                    f"pad=(0, {geometry.length + geometry.lookahead - 1}) leaves them out."
-                )
         return notes
 
     def _why_none(self) -> str:
@@ -137,10 +123,7 @@ class Survey:
         return f"{need}{where}.{way_out}"
 
     def _lost_to_next(self) -> str:
-        names = self._contents.schema.visible
-        only_done = "done" in names and "terminated" not in names
-        hint = " If 'done' never marks a time limit, pass Next(..., terminated='done')." if only_done else ""
         return (
             f"{self._regardless_of_next.total - self.placement.total} windows are left out, since Next needs a final "
-            f"observation that was not stored and their episodes did not terminate.{hint}"
+            "observation that was not stored and their episodes did not terminate."
         )

@@ -12,7 +12,6 @@ from rolloutstore.sampling.fields.rows import episode_values, value_columns
 from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings, check_distinct_episodes
 from rolloutstore.sampling.windows import Windows, _rebuild
 from rolloutstore.store.arguments import keep_whole_numbers
-from rolloutstore.store.maintain.values import has_value
 from rolloutstore.store.store import Store
 
 
@@ -63,7 +62,7 @@ def _episodes_by_task(windows: Windows, by: str, live: bool) -> dict[Any, Indice
     groups = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts)[:-1])
     is_served = windows._placement.counts > 0
     if by in windows._contents.schema.inputs:
-        is_served &= has_value(windows._contents, by)
+        is_served &= windows._contents.has(by)
     return {task: g[is_served[g]] for task, g in zip(tasks.tolist(), groups, strict=True)}
 
 

@@ -49,14 +49,12 @@ class Windows:
             raise ArgumentError(f"Windows takes a store, not {store!r:.80}. Open one with rs.open(path).")
         geometry = Geometry(length, burn_in, lookahead, stride, pad, start_at, starts, bool(join))
         numeric = [name for name, column in store.schema.items() if not column.is_text]
-        complete = [name for name in numeric if contents_of(store).column(name).present.all()]
-        self._set_up(store, geometry, named_fields(complete if fields is None else fields))
+        self._set_up(store, geometry, named_fields(numeric if fields is None else fields))
         if missing := self._survey.missing_column():
             raise UnknownColumnError(missing)
-        notes = self._survey.notes()
-        if fields is None and complete != numeric:
-            notes.append(f"Not served until add_columns fills them in: {sorted(set(numeric) - set(complete))}.")
-        if notes:
+        for reader in self._readers:
+            reader.check()
+        if notes := self._survey.notes():
             warnings.warn(" ".join(notes), RolloutStoreWarning, stacklevel=2)
 
     def _set_up(

@@ -1,22 +1,32 @@
-"""Merges runs of small neighbouring segments. The rewriting happens outside the store's lock."""
+"""Merges runs of small neighbouring segments. The rewriting happens outside the store's lock, if it can."""
 
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from rolloutstore.errors import CorruptStoreError, StaleStoreError
+from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColumnError
 from rolloutstore.format import disk
 from rolloutstore.format.manifest import Manifest, read_manifest
 from rolloutstore.format.pages import position_of
 from rolloutstore.format.segment import SegmentEntry
-from rolloutstore.store.maintain.rewrite import rewrite, stored_alike, working_bytes
+from rolloutstore.media.video import VideoRows
+from rolloutstore.store.maintain.rewrite import (
+    consecutive_runs,
+    has_lost_frames,
+    may_hold_video,
+    rewrite,
+    stored_alike,
+    working_bytes,
+)
 from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.snapshot import snapshot_of
+from rolloutstore.store.read.snapshot import latest_snapshot, snapshot_of
 from rolloutstore.store.write import garbage
 from rolloutstore.store.write.builder import SEGMENT_BYTES, StagedSegment
-from rolloutstore.store.write.staging import Staging, is_alive, staging_folders
+from rolloutstore.store.write.staging import Staging, count_writers, is_alive, staging_folders
 from rolloutstore.store.write.transaction import Change, transaction
 
 Group = Sequence[SegmentEntry]
@@ -63,12 +73,22 @@ def merge_small(root: Path, staging: Staging, manifest: Manifest, capacity: int 
                 break
 
 
+def usual_grace(root: Path) -> float:
+    """Readers follow merged rows, so only rows that were evicted, deleted or updated need a grace period."""
+    was_edited = time.time() - read_manifest(root).edited_at < garbage.GRACE_SECONDS
+    return garbage.GRACE_SECONDS if was_edited or count_writers(root) else 0
+
+
 def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], object] | None = None) -> None:
     """Merges all that fits together, frees the space of evicted and deleted episodes, and collects garbage.
 
     `on_merge` is told the steps of each merge.
     """
     start, end, rewritten = 0, read_manifest(root).next_id, 0
+    with_hidden_frames = _segments_with_hidden_frames(root)
+
+    def has_waste(entry: SegmentEntry) -> bool:
+        return bool(entry.deleted) or entry.evicted_steps > entry.live_steps // 16 or entry.name in with_hidden_frames
 
     def policy(manifest: Manifest, claimed: set[str]) -> Group:
         segments = manifest.segments
@@ -78,7 +98,7 @@ def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], ob
             sizes = (working_bytes(segments[at], manifest.schema) for at in range(first, stop))
             candidates = _neighbours(manifest, (segments[at] for at in range(first, stop)), claimed)
             group = _fitting(candidates, sizes, SEGMENT_BYTES, np.inf)[0]
-            if len(group) > 1 or (group and (group[0].deleted or group[0].evicted_steps > group[0].live_steps // 16)):
+            if len(group) > 1 or (group and has_waste(group[0])):
                 return group
         return ()
 
@@ -94,6 +114,27 @@ def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], ob
             if on_merge:
                 on_merge(steps)
     garbage.collect(root, grace, inside=())
+
+
+def _segments_with_hidden_frames(root: Path) -> set[str]:
+    """Those whose videos may have frames of a deleted or updated neighbour, which can lie in another segment."""
+    if not has_lost_frames(read_manifest(root)):
+        return set()
+    store, names = Contents(latest_snapshot(root)), set()
+    for entry, positions in store.by_segment():
+        videos = [name for name, location in entry.columns.items() if may_hold_video(location)]
+        for run in consecutive_runs(store.take(positions)) if videos else ():
+            with suppress(StaleStoreError, UnknownColumnError):  # it has left, or its rows await add_columns
+                names |= {entry.name for name in videos if _has_hidden_frames(run, name)}
+    return names
+
+
+def _has_hidden_frames(run: Contents, name: str) -> bool:
+    view = run.column(name)
+    first_step, last_step = -view.column.history, int(run.lengths[-1]) - (not view.column.final)
+    first, last = view.encoded(0, first_step, first_step + 1), view.encoded(len(run) - 1, last_step, last_step + 1)
+    has_earlier = isinstance(first, VideoRows) and first.needs_earlier_frames
+    return has_earlier or (isinstance(last, VideoRows) and last.needs_later_frames)
 
 
 def _neighbours(manifest: Manifest, entries: Iterable[SegmentEntry], claimed: set[str]) -> Iterator[SegmentEntry]:
@@ -151,9 +192,18 @@ def _merge_one(root: Path, staging: Staging, policy: Policy, damaged: set[str]) 
             if not group:
                 return (), 0
             claims.write_text(" ".join(entry.name for entry in group))
-        episodes = Contents(snapshot_of(root, manifest, *group))
-        staged = rewrite(episodes, group[0].columns, directory)
+        episodes, staged = _merged(root, manifest, group, directory)
         with transaction(root, manifest.uuid) as change:
+            if _swap(change, episodes, staged):
+                return group, staged.entry.steps
+            # The group was edited meanwhile. Edits might come too often for any attempt, so this one holds the lock.
+            shutil.rmtree(directory, ignore_errors=True)
+            claims.unlink()
+            manifest = change.manifest
+            if not (again := policy(manifest, _claimed(root) | damaged)):
+                return group, 0
+            group = again
+            episodes, staged = _merged(root, manifest, group, directory)
             return group, staged.entry.steps if _swap(change, episodes, staged) else 0
     except StaleStoreError:
         return group, 0
@@ -169,15 +219,20 @@ def _merge_one(root: Path, staging: Staging, policy: Policy, damaged: set[str]) 
             claims.unlink(missing_ok=True)
 
 
+def _merged(root: Path, manifest: Manifest, group: Group, directory: Path) -> tuple[Contents, StagedSegment]:
+    episodes = Contents(snapshot_of(root, manifest, *group))
+    has_video = any(may_hold_video(location) for entry in group for location in entry.columns.values())
+    drops_hidden_frames = has_video and has_lost_frames(manifest)
+    return episodes, rewrite(episodes, group[0].columns, directory, drops_hidden_frames=drops_hidden_frames)
+
+
 def _swap(change: Change, episodes: Contents, staged: StagedSegment) -> bool:
     """Puts the merged segment in its group's place, unless that has changed in more than evictions."""
-    then, segments = episodes.manifest, change.manifest.segments
-    group = then.segments
+    group, segments = episodes.manifest.segments, change.manifest.segments
     first, stop = position_of(segments, group[0].first_id), position_of(segments, group[-1].end_id)
     current, evicted = segments[first:stop], group[: len(group) - (stop - first)]
     if (
         not current
-        or (then.edited_at, then.schema.edited) != (change.manifest.edited_at, change.manifest.schema.edited)
         or [_files_of(entry) for entry in current] != [_files_of(entry) for entry in group[len(evicted) :]]
         or not {entry.name for entry in evicted} <= {entry.name for entry in change.manifest.evicted}
     ):
@@ -192,4 +247,4 @@ def _swap(change: Change, episodes: Contents, staged: StagedSegment) -> bool:
 
 
 def _files_of(entry: SegmentEntry) -> tuple[object, ...]:
-    return entry.name, entry.table, entry.columns, entry.deleted
+    return entry.name, entry.table, entry.columns, entry.deleted, entry.missing

@@ -11,6 +11,7 @@ from rolloutstore.errors import ArgumentError, OutOfRangeError
 from rolloutstore.format.storage import slices
 from rolloutstore.store.read.column_view import ColumnView
 from rolloutstore.store.read.contents import Contents
+from rolloutstore.store.read_only import read_only
 
 
 class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
@@ -39,6 +40,9 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
         # The rest of the key may broadcast against the rows, so they are indexed in their own shape.
         wanted = np.asarray(key[0])
         return self._rows(wanted.reshape(-1))[(np.arange(wanted.size).reshape(wanted.shape), *key[1:])]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("Stored rows cannot be assigned to. Use store.update(id, name=rows).")
 
     def _rows(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -109,14 +113,16 @@ class Episode:
     def meta(self) -> dict[str, Any]:
         """The per-episode values that this episode has: Python scalars, strings and NumPy arrays.
 
-        It is a copy. `store.set_values` changes what is stored.
+        It is read-only. `store.set_values` changes what is stored.
         """
-        return {name: value if value.shape else value.item() for name, value in self._contents.values(0).items()}
+        values = {name: value if value.shape else value.item() for name, value in self._contents.values(0).items()}
+        meta: dict[str, Any] = read_only(values, f"Use store.set_values(name, {{{self.id}: value}}).")
+        return meta
 
     def keys(self) -> list[str]:
         """The names of its step columns."""
-        stored = self._contents.entry(0).columns
-        return [name for name in self._contents.schema.visible if name in stored]
+        contents, stored = self._contents, self._contents.entry(0).columns
+        return [name for name in contents.schema.visible if name in stored and contents.marked_missing(name) is None]
 
     def history(self, name: str) -> NDArray[Any]:
         """The rows before step 0, oldest first. There may be none."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
-from rolloutstore.format.attrs import ELEMENT_NAMES
+from rolloutstore.format.attrs import ELEMENT_NAMES, belongs_to_the_action
 from rolloutstore.format.schema import Column
 from rolloutstore.format.storage import slices
 from rolloutstore.kernel.source import Indices
@@ -23,7 +23,6 @@ EXPORT_NOTE = "meta/rolloutstore.json"
 TASK = "task"
 COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _INSTRUCTION = re.compile(r"(.*/)?(natural_)?language_instruction")
-_OF_THE_ACTION = re.compile(r"(actions?|rewards?|terminated|truncated|terminals?|dones?|discount|next)([./_].*)?")
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLED_FRAMES = 500
 _MOST_ELEMENTS = 4096  # of a row that gets statistics for each
@@ -79,7 +78,7 @@ class LeRobotView:
 
     def offset(self, key: str) -> int:
         """The stored step of a feature's first row."""
-        return self.shift if _OF_THE_ACTION.fullmatch(self.columns[key]) else 0
+        return self.shift if belongs_to_the_action(self.columns[key]) else 0
 
     def rows(self, key: str, episodes: Indices, steps: Indices) -> NDArray[Any]:
         if key in self.columns:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.kernel.source import Indices
 from rolloutstore.kernel.twin_draw import scramble
+from rolloutstore.store.arguments import number_between, whole_number
 from rolloutstore.store.read.ids import IdRuns, find_ids
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ class Chosen:
     """Episodes picked by position. They stay the same ones, so a refresh cannot move test data into training."""
 
     ids: IdRuns
+    splits: tuple[str, ...] = ()  # the keys of those that the episodes went through
 
     def positions(self, table: pa.Table) -> Indices:
         found = find_ids(table["id"].to_numpy(), self.ids.expand())
@@ -32,6 +36,8 @@ class Chosen:
 
 @dataclass(frozen=True, eq=False)
 class Filter:
+    """Episodes for which the condition is null do not match."""
+
     expression: "Expression"
 
     def positions(self, table: pa.Table) -> Indices:
@@ -50,32 +56,97 @@ class Filter:
         return np.sort(positions)
 
 
+def filter_of(expression: "Expression", missing: str | None, table: pa.Table) -> Filter:
+    from pyarrow.compute import Expression  # takes longer to import than a store takes to open
+
+    if not isinstance(expression, Expression):
+        raise ArgumentError(
+            f"filter takes a pyarrow expression such as pc.field('length') >= 300, not {expression!r:.80}. "
+            "For a mask, use store[mask]."
+        )
+    if missing not in (None, "keep", "drop"):
+        raise ArgumentError(f"missing must be 'keep' or 'drop', not {missing!r:.60}.")
+    if missing is None and len(undecided := Filter(expression.is_null()).positions(table)):
+        raise ArgumentError(
+            f"The filter {expression} is neither true nor false for {len(undecided):,} of {len(table):,} episodes, "
+            f"such as episode {table['id'][int(undecided[0])]}, since they lack a value that it reads. "
+            "Pass missing='keep' or missing='drop'."
+        )
+    return Filter(expression | expression.is_null() if missing == "keep" else expression)
+
+
 @dataclass(frozen=True)
 class Split:
-    fraction: float
+    """Each id, or each value of `by`, draws a number. Those below the limit are held out, now and after any refresh."""
+
     seed: int
     by: str
-    held_out: bool
-    exact: bool = False
+    repeat: int  # how many splits with the same key these episodes went through before
+    limit: tuple[float, int] = (0.0, 0)  # a draw, and a code that settles ties
+    held_out: bool = True
 
     def positions(self, table: pa.Table) -> Indices:
+        """Episodes that lack the value are on neither side."""
+        keys, positions = self._keys(table), np.arange(len(table))
+        if keys.null_count:
+            keys, positions = keys.drop_null(), positions[keys.is_valid().to_numpy(zero_copy_only=False)]
+        codes, (draw, code) = _codes(keys), self.limit
+        draws = self.draws(codes)
+        is_below = (draws < draw) | ((draws == draw) & (codes < np.uint64(code)))
+        return np.compress(is_below == self.held_out, positions)
+
+    def draws(self, codes: NDArray[np.uint64]) -> NDArray[np.float64]:
+        """A number in [0, 1) for each code. This can never change, or episodes would cross sides."""
+        salt = np.uint64(_digest(["seed", self.seed, self.repeat] if self.repeat else ["seed", self.seed]))
+        return scramble(scramble(codes ^ salt) + codes + salt) / 2**32
+
+    def _keys(self, table: pa.Table) -> pa.ChunkedArray:
         if self.by not in table.schema.names:
             raise unknown_column(self.by, table.schema.names, "per-episode value")
-        if table[self.by].null_count:
-            raise ArgumentError(
-                f"{table[self.by].null_count} episodes have no {self.by!r} to split by. Filter them out."
-            )
-        codes = _codes(table[self.by])
-        if not self.exact:
-            return np.flatnonzero((self._draws(codes) < self.fraction) == self.held_out)
-        distinct = np.unique(codes)
-        lowest = np.argsort(self._draws(distinct), kind="stable")[: round(self.fraction * len(distinct))]
-        return np.flatnonzero(np.isin(codes, distinct[lowest]) == self.held_out)
+        return table[self.by]
 
-    def _draws(self, codes: NDArray[np.uint64]) -> NDArray[np.float64]:
-        """A number in [0, 1) for each key. This can never change, or episodes would cross sides."""
-        salt = np.uint64(_digest(["seed", self.seed]))
-        return scramble(scramble(codes ^ salt) + codes + salt) / 2**32
+
+def split_of(
+    table: pa.Table, share: float, seed: int, by: str, exact: bool, earlier: Sequence[str]
+) -> tuple[Split, Split]:
+    """The rest and what is held out. An integer `share` is a count. `earlier` has the keys of earlier splits."""
+    split, what = Split(seed, by, earlier.count(split_key(seed, by))), "episodes" if by == "id" else f"values of {by!r}"
+    if lacking := split._keys(table).null_count:
+        raise ArgumentError(f"{lacking} episodes have no {by!r} to split by. Filter them out.")
+    codes = np.unique(_codes(table[by]))
+    draws = split.draws(codes)
+    if isinstance(share, Integral):
+        count, wants_both = whole_number("The number to hold out", share, 0), share != 0
+    else:
+        share = number_between("fraction, the share to hold out,", share, 0, 1)
+        count = round(share * len(codes)) if exact else int((draws < share).sum())
+        wants_both = 0 < share < 1 and len(codes) > 0
+    if wants_both and not 0 < count < len(codes):
+        raise ArgumentError(
+            f"split({share}) would hold out {min(count, len(codes))} of {len(codes)} {what}, and leave one side empty. "
+            "Pass exact=True to hold out the share to the nearest one, or an integer to hold out that many."
+        )
+    limit = float(share), 0
+    if (exact or isinstance(share, Integral)) and 0 < count < len(codes):
+        first_kept = np.argsort(draws, kind="stable")[count]
+        limit = float(draws[first_kept]), int(codes[first_kept])
+    return replace(split, limit=limit, held_out=False), replace(split, limit=limit)
+
+
+def split_key(seed: int, by: str) -> str:
+    """Splits with one key would give an episode the same draw."""
+    return f"{seed} by {'id' if by == 'id' else 'value'}"
+
+
+def split_keys(steps: Iterable["Step"]) -> tuple[str, ...]:
+    """Of the splits that a view's episodes went through."""
+    keys: list[str] = []
+    for step in steps:
+        if isinstance(step, Split):
+            keys.append(split_key(step.seed, step.by))
+        elif isinstance(step, Chosen):
+            keys += step.splits
+    return tuple(keys)
 
 
 def _codes(keys: pa.ChunkedArray) -> NDArray[np.uint64]:

@@ -87,9 +87,6 @@ class Stats(_PicklesPlainly):
     quantiles: Mapping[float, Floats] = field(default_factory=dict)
     rank_error: float = 0.0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"quantiles": {}, **state})  # the first release pickled none
-
     def standard(self) -> Normalizer:
         """To mean 0 and standard deviation 1. The deviation is floored at 1e-3."""
         return Normalizer(self.mean, np.maximum(self.std, SPREAD_FLOOR))

@@ -1,18 +1,21 @@
 """A store, or a view of one, as it was at one moment."""
 
-import copy
+import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+from tqdm import tqdm
 
 from rolloutstore.errors import (
     ArgumentError,
@@ -27,23 +30,26 @@ from rolloutstore.errors import (
 )
 from rolloutstore.format import arrow
 from rolloutstore.format.codec_choice import CodecArgument, CodecChoice
-from rolloutstore.format.files import Files, LocalFiles
+from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.format.schema import Column
 from rolloutstore.kernel.source import Indices
 from rolloutstore.remote.url import Url, read_only, refuse_url
+from rolloutstore.store import compaction
 from rolloutstore.store.arguments import integers, number_between, plain_json, whole_number
 from rolloutstore.store.episode import Episode, as_positions
 from rolloutstore.store.maintain import column_changes, edits, values, verify
 from rolloutstore.store.maintain.column_job import ColumnJob
 from rolloutstore.store.maintain.copy import copy_episodes
+from rolloutstore.store.maintain.repair import Repair, repair_store
 from rolloutstore.store.maintain.user_function import EpisodeFunction, RowFunction, UserFunction
 from rolloutstore.store.places import CACHE_BYTES, files_of
-from rolloutstore.store.read.contents import Contents, restore
+from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.read.ids import IdRuns, find_ids
-from rolloutstore.store.read.snapshot import Snapshot, latest_snapshot
+from rolloutstore.store.read.snapshot import latest_snapshot
 from rolloutstore.store.read.step_table import step_table
-from rolloutstore.store.selection import Chosen, Filter, Split, Step
+from rolloutstore.store.read_only import read_only as read_only_copy
+from rolloutstore.store.selection import Chosen, Step, filter_of, split_keys, split_of
 from rolloutstore.store.stats import Stats, stats_of
 from rolloutstore.store.write.episode_input import flatten
 from rolloutstore.store.write.staging import Staging
@@ -58,8 +64,8 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.5
 class Store:
     """Get one from `rs.open` or `rs.convert`. It never changes: `refresh()` and each edit return the latest."""
 
-    def __init__(self, contents: Contents | Snapshot, steps: tuple[Step, ...] = ()) -> None:
-        self._contents, self._steps = Contents(contents) if isinstance(contents, Snapshot) else contents, steps
+    def __init__(self, contents: Contents, steps: tuple[Step, ...] = ()) -> None:
+        self._contents, self._steps = contents, steps
 
     @property
     def path(self) -> Path | Url:
@@ -78,8 +84,9 @@ class Store:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy. `set_attrs` changes what is stored."""
-        return copy.deepcopy(dict(self._contents.manifest.attrs))
+        """They are read-only. `set_attrs` changes what is stored."""
+        attrs: dict[str, Any] = read_only_copy(self._contents.manifest.attrs, "Use store.set_attrs(name=value).")
+        return attrs
 
     @property
     def alignment(self) -> str | None:
@@ -107,7 +114,9 @@ class Store:
         """An episode by position, or a view for a slice, a list of positions or a mask."""
         positions = np.arange(len(self))[key] if isinstance(key, slice) else as_positions(key, len(self), "episode")
         chosen = self._contents.take(positions.reshape(-1))
-        return Store(chosen, (Chosen(IdRuns.of(chosen.ids)),)) if positions.ndim else Episode(chosen)
+        if not positions.ndim:
+            return Episode(chosen)
+        return Store(chosen, (Chosen(IdRuns.of(chosen.ids), split_keys(self._steps)),))
 
     def by_id(self, id: int) -> Episode:
         """The episode with this id."""
@@ -133,16 +142,12 @@ class Store:
             )
         return view.read(positions, flat).reshape((*ids.shape, *view.column.shape))
 
-    def filter(self, expression: "Expression") -> "Store":
-        """The episodes whose row in `episodes` matches, as in `pc.field("length") >= 300`."""
-        from pyarrow.compute import Expression  # takes longer to import than a store takes to open
+    def filter(self, expression: "Expression", *, missing: Literal["keep", "drop"] | None = None) -> "Store":
+        """The episodes whose row in `episodes` matches, as in `pc.field("length") >= 300`.
 
-        if not isinstance(expression, Expression):
-            raise ArgumentError(
-                f"filter takes a pyarrow expression such as pc.field('length') >= 300, not {expression!r:.80}. "
-                "For a mask, use store[mask]."
-            )
-        return self._narrowed(Filter(expression))
+        If the condition is null for an episode that lacks a value, `missing` must say whether to keep or drop it.
+        """
+        return self._narrowed(filter_of(expression, missing, self.episodes))
 
     def split(
         self, fraction: float, *, seed: int = 0, by: str | None = None, exact: bool = False
@@ -150,21 +155,12 @@ class Store:
         """(rest, held out). Each id, or each value of `by`, is held out with probability `fraction`.
 
         A hash decides, so appending or deleting moves no episode across. With `exact`, that share of the ids or
-        values is held out, to the nearest one, and then they may.
+        values is held out, to the nearest one, and an integer holds out that many. Those two can choose other
+        episodes once the store has changed, but a view that is refreshed keeps its side.
         """
-        fraction = number_between("fraction, the share to hold out,", fraction, 0, 1)
         seed = whole_number("seed", seed)
-        rest, held_out = (
-            self._narrowed(Split(fraction, seed, by or "id", side, bool(exact))) for side in (False, True)
-        )
-        if 0 < fraction < 1 and len(self) and not (len(rest) and len(held_out)):
-            warnings.warn(
-                f"split({fraction}) left one side empty: {len(rest)} and {len(held_out)} episodes. "
-                "With so few, try another seed or slice the store.",
-                RolloutStoreWarning,
-                stacklevel=2,
-            )
-        return rest, held_out
+        rest, held_out = split_of(self.episodes, fraction, seed, by or "id", bool(exact), self._splits())
+        return self._narrowed(rest), self._narrowed(held_out)
 
     def stats(self, name: str, *, quantiles: Sequence[float] = ()) -> Stats:
         """Of a per-episode value, or of all rows of `episode[name]`: final ones too, but not history."""
@@ -231,22 +227,22 @@ class Store:
         else:
             raise ArgumentError(f"per must be 'step' or 'episode', and per_episode needs the latter, not {per!r}.")
         if replace:
-            self._warn_if_view("add_columns(replace=True)")
+            self._refuse_view("add_columns(replace=True)")
         ColumnJob(self._root(), self._contents.uuid, caller, CodecChoice(codec), replace).run(progress)
         return self._edited()
 
     def drop_columns(self, names: str | Sequence[str]) -> "Store":
-        """Removes step columns, groups or per-episode values from the whole store, and returns this view refreshed."""
-        self._warn_if_view("drop_columns")
+        """Removes step columns, groups or per-episode values, and returns the store refreshed."""
+        self._refuse_view("drop_columns")
         with self._editing() as (change, staging):
             column_changes.drop_columns(change, staging, _listed(names))
         return self._edited()
 
     def rename_columns(self, names: Mapping[str, str]) -> "Store":
-        """Renames step columns, groups or per-episode values in the whole store, and returns this view refreshed."""
+        """Renames step columns, groups or per-episode values, and returns the store refreshed."""
         if not isinstance(names, Mapping):
             raise ArgumentError(f"rename_columns takes a dict such as {{'image': 'obs'}}, not {names!r:.80}.")
-        self._warn_if_view("rename_columns")
+        self._refuse_view("rename_columns")
         with self._editing() as (change, staging):
             column_changes.rename_columns(change, staging, names)
         return self._edited()
@@ -268,7 +264,6 @@ class Store:
         id, given = self.by_id(id).id, flatten({} if columns is None else columns) | flatten(named)
         if not given:
             raise ArgumentError("There is nothing to update. Give a column, as in update(5, reward=array).")
-        self._warn_if_inputs(given)
         with self._editing() as (change, staging):
             edits.update(change, staging, id, given, CodecChoice(codec))
         return self.refresh()
@@ -279,9 +274,9 @@ class Store:
             raise ArgumentError(f"set_values takes a dict from ids to values, such as {{5: True}}, not {by_id!r:.80}.")
         ids = self._contents.ids[self._positions_of(integers("ids", list(by_id)))].tolist()
         given = {id: values.as_value(name, value) for id, value in zip(ids, by_id.values(), strict=True)}
-        self._warn_if_inputs([name])
         with self._editing() as (change, staging):
             values.set_values(change, staging, {name: given})
+            values.outdate(change, [name], ids)
         return self._edited()
 
     def set_attrs(self, attrs: Mapping[str, Any] | None = None, /, **named: Any) -> "Store":
@@ -298,15 +293,16 @@ class Store:
         codec: CodecArgument | None = None,
         columns: str | Sequence[str] | None = None,
         resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = None,
-        keep_ids: bool = False,
+        keep_ids: bool | None = None,
     ) -> "Store":
         """Copies these episodes into a new store. Each column keeps its codec, unless `codec` names another.
 
-        `columns` picks step columns or groups, and `resize` gives pictures this (height, width). Episodes get
-        new ids in the view's order, or keep theirs and come in the order of those.
+        `columns` picks step columns or groups, and `resize` gives pictures this (height, width). Episodes keep
+        their ids if the view is in that order. `keep_ids=True` sorts them by id, and False numbers them anew.
         """
         names = None if columns is None else _listed(columns)
-        copy_episodes([self._contents], Path(path), codec=codec, columns=names, resize=resize, keep_ids=keep_ids)
+        options: dict[str, Any] = {"codec": codec, "columns": names, "resize": resize, "keep_ids": keep_ids}
+        copy_episodes([self._contents], Path(path), self._splits(), **options)
         return open_store(path)
 
     def verify(self) -> None:
@@ -356,22 +352,15 @@ class Store:
         except (UnknownColumnError, ArgumentError):
             return self[:].refresh()
 
-    def _warn_if_inputs(self, names: Collection[str]) -> None:
-        if stale := edits.computed_from(self._contents.schema, names):
-            warnings.warn(
-                f"{stale} were computed from what this edit replaces, and stay as they are. "
-                "Run add_columns with replace=True once you have finished.",
-                RolloutStoreWarning,
-                stacklevel=3,
-            )
+    def _splits(self) -> tuple[str, ...]:
+        """The keys of the splits that chose these episodes, also before they were saved here."""
+        return self._contents.manifest.splits + split_keys(self._steps)
 
-    def _warn_if_view(self, what: str) -> None:
-        if not self._contents.is_whole:
-            warnings.warn(
-                f"{what} changes the whole store, not just the {len(self):,} episodes of this view. "
-                "To change only these, save() them as a store of their own first.",
-                RolloutStoreWarning,
-                stacklevel=3,
+    def _refuse_view(self, what: str) -> None:
+        if self._steps and not self.refresh()._contents.is_whole:
+            raise ArgumentError(
+                f"{what} would change the whole store, not just the {len(self):,} episodes of this view. Call it on "
+                "rs.open(view.path), or save() the view as a store of its own first."
             )
 
 
@@ -387,11 +376,6 @@ class _Columns(dict[str, Column]):
 
 def _listed(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _restore(root: Path, uuid: str, revisions: Mapping[str, str | None], ids: IdRuns, steps: tuple[Step, ...]) -> Store:
-    """What the pickles of version 0.1 call."""
-    return Store(restore(LocalFiles(root), uuid, revisions, ids), steps)
 
 
 def open_store(
@@ -426,18 +410,45 @@ def merge(
     path: str | os.PathLike[str],
     *,
     codec: CodecArgument | None = None,
+    alignment: str | None = None,
 ) -> Store:
     """Copies stores or views, in order, into a new store, which appears whole or not at all.
 
-    They must have the same step columns. Episodes get new ids. Each column keeps its codec, unless one is named.
+    They must have the same step columns. Episodes get new ids, unless there is only one store. Each column keeps
+    its codec, unless one is named. `alignment` states that of the stores whose own is unknown.
     """
     if isinstance(stores, Store | str | os.PathLike):
         raise ArgumentError("merge takes a list of stores, then the new path: merge([first, second], path).")
-    sources = [contents_of(store if isinstance(store, Store) else open_store(store)) for store in stores]
-    if not sources:
+    opened = [store if isinstance(store, Store) else open_store(store) for store in stores]
+    if not opened:
         raise ArgumentError("There is nothing to merge. Give at least one store.")
-    copy_episodes(sources, Path(path), codec=codec)
+    splits = tuple(reduce(or_, (Counter(store._splits()) for store in opened)).elements())
+    copy_episodes(list(map(contents_of, opened)), Path(path), splits, codec=codec, alignment=alignment)
     return open_store(path)
+
+
+def compact(store: Store | str | os.PathLike[str], *, grace: float | None = None) -> Store:
+    """Merges small segments and frees the space of evicted and deleted episodes. Returns the store, refreshed.
+
+    Replaced files are kept for `grace` seconds, for readers of older snapshots. By default that is 60 while writers
+    run or just after an edit, and otherwise 0.
+
+        store = rs.compact(store.delete([3, 7]), grace=0)
+    """
+    root = store_root(store.path if isinstance(store, Store) else store)
+    grace = compaction.usual_grace(root) if grace is None else number_between("grace", grace, 0, math.inf)
+    with tqdm(desc="compact", unit="step", unit_scale=True, leave=False, disable=None, delay=1) as bar:
+        compaction.compact(root, grace, bar.update)
+    return store.refresh() if isinstance(store, Store) else Store(Contents(latest_snapshot(root)))
+
+
+def repair(store: Store | str | os.PathLike[str]) -> Repair:
+    """Makes a damaged store sound again. What cannot be read moves to its `damaged/` folder, and nothing is deleted.
+
+    report = rs.repair("car.rollouts")
+    print(report.damaged_files, report.lost_episodes, report.lost_columns)
+    """
+    return repair_store(store_root(store.path if isinstance(store, Store) else store))
 
 
 def wait_for(
@@ -455,12 +466,12 @@ def wait_for(
     store = None
     while True:
         try:
-            store = Store(latest_snapshot(files)) if store is None else store.refresh()
+            store = Store(Contents(latest_snapshot(files))) if store is None else store.refresh()
         except PathNotFoundError:
             pass
         except UnsupportedFormatError:
             if not _is_being_created(files):
-                store = Store(latest_snapshot(files))
+                store = Store(Contents(latest_snapshot(files)))
         if store is not None and len(store) >= episodes and store.num_steps >= steps:
             return store
         if timeout is not None and time.monotonic() - began >= timeout:

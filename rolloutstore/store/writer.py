@@ -26,7 +26,7 @@ from rolloutstore.errors import (
 from rolloutstore.format.codec_choice import CodecArgument, CodecChoice, check_keys, option_for
 from rolloutstore.format.manifest import MANIFEST, Manifest, check_same_store, read_manifest
 from rolloutstore.format.manifest_document import ALIGNMENTS
-from rolloutstore.format.schema import Schema, replaced_message
+from rolloutstore.format.schema import Schema
 from rolloutstore.store import compaction
 from rolloutstore.store.arguments import plain_json, whole_number
 from rolloutstore.store.store import store_root
@@ -37,7 +37,7 @@ from rolloutstore.store.write.eviction import evict
 from rolloutstore.store.write.open_episode import OpenEpisode
 from rolloutstore.store.write.signals import handlers_deferred
 from rolloutstore.store.write.staging import Staging
-from rolloutstore.store.write.transaction import Change, check_widening, create_store, transaction
+from rolloutstore.store.write.transaction import Change, check_widening, create_store, is_changing_a_store, transaction
 from rolloutstore.store.write.uncommitted import Uncommitted, outcome
 
 
@@ -68,7 +68,7 @@ class Writer:
         self._staging = Staging(self._root)
         self._uncommitted = Uncommitted(self._staging, codec)
         self._unmergeable: set[str] = set()
-        self._warned: set[str] = set()
+        self._renames_known = len(manifest.schema.renames)
         self._is_busy = self._closes_when_idle = self._has_added = False
         self._mutex = threading.RLock()
         _writers.add(self)
@@ -137,6 +137,7 @@ class Writer:
                     # Taken out now, so that no later commit tries them again: a failed fsync cannot be retried.
                     staged, self._uncommitted.finished = self._uncommitted.finished, []
                     for segment in staged:
+                        self._check_names(change.manifest.schema, segment.schema)
                         change.append(segment)
                     if self._capacity is not None:
                         evict(change, self._capacity)
@@ -161,12 +162,12 @@ class Writer:
                         self.commit()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # No commit here: the garbage collector may run while this thread holds the store's lock.
-        if not is_finalizing() and hasattr(self, "_mutex") and self._staging.is_ours:
-            self._staging.close()
-            if count := len(self._uncommitted):
-                message = f"A Writer of {str(self._root)!r} was never closed. {outcome(count, visible=False)}"
-                warnings.warn(f"{message} Call commit(), or use `with`.", RolloutStoreWarning, stacklevel=1)
+        """Commits, as a file is flushed when it is dropped."""
+        if not is_finalizing() and hasattr(self, "_mutex"):
+            if is_changing_a_store():  # the garbage collector has interrupted it, and a commit would wait for it
+                _abandoned.append(self)
+            else:
+                self.close()
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("A Writer cannot be pickled or copied. Pass its path, and open one in each process.")
@@ -180,16 +181,19 @@ class Writer:
     def _add(self, episode: EpisodeData) -> None:
         incoming = schema_of(episode)
         try:
+            self._check_names(self._schema, incoming)
             schema = self._schema.accepting(incoming)
         except SchemaError:
             # Another process may have added or dropped a column since.
             latest = read_manifest(self._root).schema
             if not latest.columns:
                 raise
+            self._check_names(latest, incoming)
             schema = self._uncommitted.joined_to(latest).accepting(incoming)
         if any(schema.values[name] != value for name, value in self._schema.values.items() if name in schema.values):
             check_widening(self._root, read_manifest(self._root), schema)
-        self._warn_of(incoming, schema)
+        if self._dtypes and not self._has_added:
+            check_keys("dtypes", self._dtypes, [*schema.columns, *schema.values])
         builder = self._uncommitted.builder
         if builder.working_bytes >= SEGMENT_BYTES or builder.schema.columns != incoming.columns:
             count = len(self._uncommitted)
@@ -203,15 +207,8 @@ class Writer:
             CodecChoice(self._codec).list_lossy(incoming.columns)
         self._schema = schema
 
-    def _warn_of(self, incoming: Schema, schema: Schema) -> None:
-        messages = [replaced_message(name) for name in schema.replaced if name in {*incoming.columns, *incoming.values}]
-        try:
-            check_keys("dtypes", self._dtypes, [*schema.columns, *schema.values] if self._dtypes else ())
-        except ArgumentError as error:
-            messages.append(str(error))
-        for message in set(messages) - self._warned:
-            warnings.warn(message, RolloutStoreWarning, stacklevel=4)
-            self._warned.add(message)
+    def _check_names(self, stored: Schema, incoming: Schema) -> None:
+        stored.check_not_renamed([*incoming.columns, *incoming.values], self._renames_known)
 
     def _prepare(self) -> None:
         self._check_place()
@@ -270,12 +267,13 @@ class Writer:
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+_abandoned: list[Writer] = []  # which could not commit when they were collected
 
 
 @atexit.register
 def _close_writers() -> None:
     with ExitStack() as stack:  # one's failure must not stop the others
-        for writer in list(_writers):
+        for writer in (*_writers, *_abandoned):
             stack.callback(writer.close)
 
 

@@ -1,12 +1,9 @@
 """Loaders over data/version-1.rollouts. Run by a release's Python, this records what they give in that release."""
 
-import pickle
 import sys
 import warnings
 from itertools import chain, islice, repeat
 from pathlib import Path
-
-import numpy as np
 
 import rolloutstore as rs
 
@@ -57,8 +54,4 @@ if __name__ == "__main__":
         for latent in (False, True):
             loader, sampler = make(name, latent)
             record[name, latent] = take(loader, sampler, 3), loader.state_dict(), take(loader, sampler, 3)
-    stats = rs.open(DATA / "version-1.rollouts").stats("state/joints")
-    fields = list(windows_of(True)._fields.values())
-    record["pickled"] = pickle.dumps((stats, stats.to_range(0, 1), fields, rs.Shuffle(), rs.Tasks("task", 1, 1)))
-    record["range"] = np.asarray(stats.to_range(0, 1)([1.0, 2.0])).tolist()
     torch.save(record, sys.argv[1])

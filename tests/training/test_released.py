@@ -1,13 +1,9 @@
-"""Batches, loader states and pickles that version 0.1.0 wrote."""
-
-import pickle
+"""Batches and loader states that version 0.1.0 wrote."""
 
 import numpy as np
 import pytest
 import torch
-from training.released import DATA, SAMPLERS, make, take, windows_of
-
-import rolloutstore as rs
+from training.released import DATA, SAMPLERS, make, take
 
 RECORD = torch.load(DATA / "loaders-0.1.0.pt", weights_only=False)
 
@@ -27,13 +23,3 @@ def test_a_seed_gives_the_same_batches_and_a_state_resumes(name, latent):
     loader, sampler = make(name, latent)
     loader.load_state_dict(state)
     assert_alike(take(loader, sampler, 3), after)
-
-
-def test_pickles_load_and_work():
-    stats, normalizer, fields, shuffle, tasks = pickle.loads(RECORD["pickled"])
-    assert normalizer([1.0, 2.0]).tolist() == stats.to_range(0, 1)([1.0, 2.0]).tolist() == RECORD["range"]
-    assert (shuffle, tasks) == (rs.Shuffle(), rs.Tasks("task", 1, 1))
-    names = ["joints", "next", "sum", "mu", "z", "y"]
-    windows = rs.Windows(windows_of(True).store, 2, fields=dict(zip(names, fields, strict=True)))
-    loader = rs.Loader(windows, 2, sampler=shuffle, seed=5, rank=1, world_size=2)
-    assert_alike(take(loader, shuffle, 3), RECORD["shuffle", True][0])

@@ -149,13 +149,13 @@ def _index_type(name: str) -> np.dtype[Any]:
     return DTYPES[_INDEX_TYPES.get(name, "int32")]
 
 
-def _numbers(table: pa.Table, name: str, below: int) -> NDArray[Any]:
+def _numbers(table: pa.Table, name: str, below: int, least: int = 0) -> NDArray[Any]:
     position, column = table.schema.get_field_index(name), Column(_index_type(name), ())
     found = table[position] if position >= 0 else None
     if found is None or found.type != arrow.arrow_type(column) or found.null_count or found.num_chunks != 1:
         raise BadFileError(f"its index lacks {name!r}")
     numbers = arrow.to_numpy(found.chunk(0), column)
-    if not len(numbers) or numbers.min() < 0 or int(numbers.max()) >= below:
+    if not len(numbers) or numbers.min() < least or int(numbers.max()) >= below:
         raise BadFileError(f"its index has an impossible {name!r}")
     return numbers
 
@@ -228,7 +228,11 @@ class _VideoStorage(_FrameStorage):
             stream, fps = described.stream, Fraction(*described.fps)
         except (msgspec.DecodeError, ZeroDivisionError) as error:
             raise BadFileError(f"its {STREAM} cannot be used ({error})") from None
-        positions, keyframes = (_numbers(packets.table, name, count) for name in ("position", "keyframe"))
+        positions, keyframes = (
+            _numbers(packets.table, "position", count, -count),
+            _numbers(packets.table, "keyframe", count),
+        )
+        positions = positions - positions.min()  # the file numbers the frames that it cannot show from -1 down
         of_rows = _numbers(arrow.read_table(packets.side_file(ROWS)), "packet", count)
         if stream.format not in MP4_FORMATS or (stream.height, stream.width, len(of_rows)) != (*column.shape[:2], rows):
             raise BadFileError("it holds other frames than the column's")
@@ -330,6 +334,9 @@ class _VideoWriter(ColumnWriter):
     def takes(self, rows: EncodedRows) -> bool:
         return isinstance(rows, VideoRows) and rows.settings == self._settings
 
+    def can_follow(self, rows: EncodedRows) -> bool:
+        return isinstance(rows, VideoRows) and self._mp4.fits(rows)
+
     def append_encoded(self, rows: EncodedRows) -> None:
         assert isinstance(rows, VideoRows)
         self._rows.append(self._mp4.copy(rows))
@@ -346,14 +353,15 @@ class _VideoWriter(ColumnWriter):
     def finish(self) -> Written:
         self._end_clip()
         mp4, path = self._mp4, self._folder / VIDEO.file
-        mp4.finish()
+        mp4.finish(mp4.leading)
         platform.sync(path)
         # The index is of what the file really holds: muxing may reframe the packets and their header.
         with path.open("rb") as file, demuxing(file, ignore_editlist="1") as (video, found):
             offsets, sizes, checksums = zip(*((p.pos, p.size, crc32c(bytes(p))) for p in found), strict=True)
             assert mp4.stream is not None and len(sizes) == len(mp4.positions)
             stream = msgspec.structs.replace(mp4.stream, header=Stream.of(video.codec_context).header)
-        packets = _packet_table(offsets, sizes, checksums) | {"position": mp4.positions, "keyframe": mp4.keyframes}
+        positions = np.array(mp4.positions) - mp4.leading
+        packets = _packet_table(offsets, sizes, checksums) | {"position": positions, "keyframe": mp4.keyframes}
         described = msgspec.json.encode(_Description(stream, mp4.fps.as_integer_ratio()))
         files = {VIDEO.file: entry_of_file(path), STREAM: disk.write_durably(self._folder / STREAM, described)}
         tables = {PACKETS: packets, ROWS: {"packet": np.concatenate(self._rows)}}

@@ -139,11 +139,14 @@ class PartsWriter(ColumnWriter):
 
     def append_encoded(self, rows: EncodedRows) -> None:
         encoding = Encoding(registry()[rows.codec], rows.settings, True)
-        self._writer(encoding, len(rows), is_kept=True).append_encoded(rows)
+        self._writer(encoding, len(rows), rows).append_encoded(rows)
 
-    def _writer(self, encoding: Encoding, count: int, *, is_kept: bool = False) -> ColumnWriter:
+    def _writer(self, encoding: Encoding, count: int, kept: EncodedRows | None = None) -> ColumnWriter:
         """Of the part that gets the next `count` rows."""
-        part = next((at for at, (key, _) in enumerate(self._parts) if key == (encoding, is_kept)), len(self._parts))
+        is_kept, part = kept is not None, len(self._parts)
+        latest = next((at for at in reversed(range(part)) if self._parts[at][0] == (encoding, is_kept)), None)
+        if latest is not None and (kept is None or self._parts[latest][1].can_follow(kept)):
+            part = latest
         if part == len(self._parts):
             writer = encoding.codec.writer(self._folder, self._stem_of(part), self._column, encoding.settings)
             self._parts.append(((encoding, is_kept), writer))

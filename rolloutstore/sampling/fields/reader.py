@@ -136,9 +136,8 @@ class Reader:
         """For each episode, the last start at which the data that it needs was stored."""
         return None
 
-    def inspect(self) -> list[str]:
-        """Warnings for whoever makes the Windows. It may read a whole column, so a refresh does not call it."""
-        return []
+    def check(self) -> None:
+        """Raises if the stored values are unfit. It may read a whole column, so a refresh does not call it."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

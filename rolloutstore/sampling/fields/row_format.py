@@ -47,6 +47,11 @@ class FormattedField(AnyField):
             raise ArgumentError(f"scale must be a finite number, not {self.scale!r}.")
         if not isinstance(self.normalize, Stats | Normalizer | None):
             raise ArgumentError(f"normalize takes store.stats(name) or its to_range(), not {self.normalize!r:.60}.")
+        if self.normalize is not None and self.scale not in (None, 1):
+            raise ArgumentError(
+                "normalize works on the stored values, which scale would change first. Leave scale out. For "
+                "statistics of scaled values, divide their center and spread by the scale."
+            )
         fill: object = self.fill
         if not (fill == "edge" if isinstance(fill, str) else isinstance(fill, numbers.Real | np.bool_)):
             raise ArgumentError(f"fill must be a number or 'edge', not {self.fill!r}.")
@@ -108,7 +113,20 @@ class RowFormat:
             raise ArgumentError(f"channels_first is for images, but {self._name!r} is {self._column}. Remove it.")
         if len(shape) == 2:  # grey: a stack is the channel axis, or else there is one channel
             return shape if options.stack else (1, *shape), 1
+        if self._has_channels_first():
+            return shape, 1
         return (shape[-1], *shape[:-1]), shape[-1]
+
+    def _has_channels_first(self) -> bool:
+        first, middle, last = self._stored.shape[-3:]
+        if last <= 4 or last <= min(first, middle) or (first == middle and first > 4):
+            return False
+        if (first in (1, 3, 4) and min(middle, last) >= 8) or middle == last:
+            return True
+        raise ArgumentError(
+            f"{self._name!r} is {self._stored}, whose channels could be its first axis or its last. If they are first, "
+            "remove channels_first. If they are last, move them in the Loader's transform."
+        )
 
     def _transposed(self, rows: NDArray[Any]) -> NDArray[Any]:
         return (np.moveaxis(rows, -1, 1) if self._channels > 1 else rows).reshape(len(rows), *self.shape)

@@ -15,7 +15,6 @@ from rolloutstore.sampling.fields.reader import INT64, Arrays, Cursor, Flags, Ne
 from rolloutstore.sampling.fields.row_format import FormattedField, RowFormat
 from rolloutstore.sampling.placement import Geometry, Reach
 from rolloutstore.store.arguments import keep_whole_numbers
-from rolloutstore.store.maintain.values import has_value
 from rolloutstore.store.read.column_view import ColumnView, Places
 from rolloutstore.store.store import Store, contents_of
 
@@ -160,7 +159,7 @@ def episode_values(store: Store, name: str, *, awaited: bool = False) -> tuple[N
     values, column = store.episodes[name].combine_chunks(), value_columns(store)[name]
     if values.null_count and awaited and name in contents_of(store).schema.inputs:
         filled = np.full((len(store), *column.shape), "" if column.is_text else 0, column.dtype)
-        filled[has_value(contents_of(store), name)] = arrow.to_numpy(values.drop_null(), column)
+        filled[contents_of(store).has(name)] = arrow.to_numpy(values.drop_null(), column)
         return filled, column
     if values.null_count:
         raise ArgumentError(

@@ -1,6 +1,7 @@
 """Next and NStep: the fields that look n steps ahead."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from rolloutstore.store.read.ids import expand_runs
 from rolloutstore.store.store import Store, contents_of
 
 _SCANNED_STEPS = 1 << 16  # at once, unless one episode is longer
+_MAY_END = re.compile("done|termin", re.IGNORECASE)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +76,17 @@ class NStep(AnyField):
         return (_ReturnReader if self.n is None else _NStepReader)(store, name, self)
 
 
+def check_horizons(fields: Mapping[str, AnyField]) -> None:
+    """An n-step target bootstraps from the observation n steps on, so that is the one that has to be served."""
+    served = {field.n for field in fields.values() if isinstance(field, Next)}
+    for name, field in fields.items():
+        if isinstance(field, NStep) and field.n and served and field.n not in served:
+            raise ArgumentError(
+                f"{name!r} sums {field.n} rewards, but Next looks {min(served)} ahead, so a target would bootstrap "
+                f"from the wrong observation. Add or use Next(..., n={field.n})."
+            )
+
+
 def _reach(store: Store, field: Next | NStep) -> Reach:
     if field.offset is None and store.alignment == "action_first":
         raise ArgumentError(
@@ -97,10 +110,22 @@ class _Terminations:
     def __init__(self, store: Store, name: str | Literal[False] | None) -> None:
         if name is None:
             name = next((usual for usual in ("terminated", "is_terminal") if usual in store.schema), None)
+        self.is_unknown = name is None
+        self.candidates = [name for name, c in store.schema.items() if _MAY_END.search(name) and np.prod(c.shape) == 1]
         self._contents = contents_of(store)
         self.view = view = _one_a_step(self._contents, name, "Termination", "flag") if name else None
         # With a final row, `is_terminal` describes observations, so a step's flag is in the row after it.
         self._shift = int(view is not None and view.column.final and name == "is_terminal")
+
+    def refuse_to_guess(self, field: str) -> None:
+        advice = "Name the column that says so, as in terminated='done', or pass terminated=False if none terminates."
+        if self.candidates:
+            names = " and ".join(map(repr, self.candidates))
+            advice = (
+                f"The store has {names}, which may also mark time limits. Pass terminated={self.candidates[0]!r} if "
+                "that never does, or terminated=False if no episode terminates."
+            )
+        raise ArgumentError(f"{field} needs to know where episodes terminate. {advice}")
 
     def at(self, episodes: Indices, t: Indices, wanted: Flags) -> Flags:
         if self.view is None:
@@ -133,12 +158,13 @@ class _NextReader(FormattedReader):
             # The last row is the final observation, and no step follows it.
             self._has_last, self.reach = True, self.reach._replace(extra=-1)
         self._terminations = _Terminations(store, field.terminated or False if self._has_last else field.terminated)
+        if self._terminations.is_unknown and self._terminations.candidates:  # or every last step would be left out
+            self._terminations.refuse_to_guess("Next")
         if self._terminations.view and not self._has_last:
             self.awaits = (self._terminations.view.name,)
 
-    def inspect(self) -> list[str]:
+    def check(self) -> None:
         self._terminations.check()
-        return []
 
     def latest_starts(self, usable: Flags) -> Indices | None:
         """An episode that lacks its final observation keeps the windows that need it only if it terminated."""
@@ -195,30 +221,24 @@ class _NStepReader(Reader):
         flags = self._terminations.view
         if self._rewards.column.is_text:
             raise ArgumentError(f"{field.column!r} is text. NStep sums a numeric column.")
-        if field.terminated is None and flags is None and field.discount is None and "done" in store.schema:
-            raise ArgumentError(
-                "NStep needs to know where episodes terminate, and the store has only 'done', which may also mark "
-                "time limits. Pass terminated='done' if it never does, or terminated=False if it always does."
-            )
+        if self._terminations.is_unknown and field.discount is None:  # a discount of 0 marks a termination too
+            self._terminations.refuse_to_guess("NStep")
         self.columns = (field.column,) if field.discount is None else (field.column, field.discount)
         # Saved states digest this list, and the oldest have no `is_terminal` in it.
         if flags and (field.terminated or flags.name == "terminated" or flags.revision):
             self.columns += (flags.name,)
+        # One reward a step has the shape of the discount, or their sum would broadcast.
+        self._shape = self._rewards.column.shape if np.prod(self._rewards.column.shape) > 1 else ()
         self._powers = self._gamma ** np.arange(min(self._n, int(contents.lengths.max(initial=1))) + 1)
         self._dtype = DTYPES["float64"] if self._rewards.column.dtype == np.float64 else FLOAT32
 
-    def inspect(self) -> list[str]:
+    def check(self) -> None:
         self._terminations.check()
-        note = (
-            f"{self._name!r} is [batch, time, 1], like its rewards, and '{self._name}/discount' is [batch, time], so "
-            f"their sum would broadcast. Use batch[{self._name!r}][..., 0] in a target."
-        )
-        return [note] if self._rewards.column.shape == (1,) else []
 
     def outputs(self, span: int) -> Outputs:
         rows = self.reach.rows or span
         return {
-            self._name: ((rows, *self._rewards.column.shape), self._dtype),
+            self._name: ((rows, *self._shape), self._dtype),
             f"{self._name}/steps": ((rows,), INT64),
             f"{self._name}/discount": ((rows,), self._dtype),
         }
@@ -234,7 +254,7 @@ class _NStepReader(Reader):
         total, kept = np.zeros(out[self._name].shape), (taken > 0).astype(np.float64)
         for k, power in enumerate(self._powers[: taken.max()]):
             wanted = k < taken
-            rewards = self._rewards.read(episodes, t + k, wanted)
+            rewards = self._rewards.read(episodes, t + k, wanted).reshape(total.shape)
             if self._discounts is None:
                 total += power * rewards
             else:
@@ -275,7 +295,8 @@ class _ReturnReader(_NStepReader):
     def _to_the_end(self, episodes: Indices, firsts: Indices, counts: Indices) -> list[NDArray[Any]]:
         """The sums, steps and discounts of some episodes' last steps, joined. Each pass doubles what a sum covers."""
         episodes, t = np.repeat(episodes, counts), expand_runs(firsts, counts)
-        total, factors = self._rewards.read(episodes, t).astype(np.float64), np.full(len(t), self._gamma)
+        total = self._rewards.read(episodes, t).astype(np.float64).reshape(len(t), *self._shape)
+        factors = np.full(len(t), self._gamma)
         if self._discounts is not None:
             factors *= self._discounts.read(episodes, t).reshape(-1)
         ends = self._terminations.at(episodes, t, np.ones(len(t), bool))

@@ -1,7 +1,6 @@
 """Copies the episodes of stores or views into a new store."""
 
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,54 +9,78 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning, SchemaError, unknown_column
+from rolloutstore.errors import ArgumentError, SchemaError, unknown_column
+from rolloutstore.format.attrs import ELEMENT_NAMES
 from rolloutstore.format.codec_choice import EVERY_COLUMN, CodecArgument, CodecChoice, check_keys, groups_of
+from rolloutstore.format.manifest_document import ALIGNMENTS
 from rolloutstore.format.schema import Schema
 from rolloutstore.kernel.source import Indices
 from rolloutstore.pictures import Size
 from rolloutstore.store.arguments import picture_sizes, size_for
-from rolloutstore.store.maintain.rewrite import resized_column, rewrite, stored_alike, working_bytes
+from rolloutstore.store.maintain.rewrite import has_lost_frames, resized_column, rewrite, stored_alike, working_bytes
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.write.builder import SEGMENT_BYTES, StagedSegment
 from rolloutstore.store.write.new_path import new_path
 from rolloutstore.store.write.transaction import create_store, transaction
 
+_DIFFERING = "merged_attrs"
+
 
 def copy_episodes(
     sources: Sequence[Contents],
     path: Path,
+    splits: tuple[str, ...],
     *,
     codec: CodecArgument | None,
     columns: Sequence[str] | None = None,
     resize: object = None,
-    keep_ids: bool = False,
+    keep_ids: bool | None = None,
+    alignment: str | None = None,
 ) -> None:
-    """The new store appears whole or not at all."""
+    """The new store appears whole or not at all. By default, one source that is in the order of its ids keeps them."""
     choice, schema = CodecChoice(codec), _narrowed(_common_schema(sources), columns)
     sizes = _new_sizes(schema, picture_sizes(resize))
     schema = replace(schema, columns={name: resized_column(c, sizes.get(name)) for name, c in schema.columns.items()})
     choice.check_names(schema.columns)
     choice.list_lossy(schema.columns)
-    fields = {"schema": schema, "alignment": _alignment(sources), "attrs": _attrs(sources)}
+    fields = {"schema": schema, "alignment": _alignment(sources, alignment), "attrs": _attrs(sources), "splits": splits}
+    if keep_ids is None:
+        keep_ids = len(sources) == 1 and bool((np.diff(sources[0].ids) > 0).all())
     if keep_ids:
         sources = [_in_order_of_ids(source) for source in sources]
     total = sum(int(source.lengths.sum()) for source in sources)
     with new_path(path) as partial, tqdm(total=total, unit="step", disable=None, delay=1, leave=False) as bar:
         # The segments wait outside the new store, so that a kill leaves no store with only some of them.
-        scratch = partial.with_name(uuid.uuid4().hex)
-        staged: list[tuple[StagedSegment, int | None]] = []
-        for episodes in (source.take(part) for source in sources for part in _segments_of(source, choice)):
-            names = [name for name in schema.columns if name in episodes.entry(0).columns]
-            folder = scratch / str(len(staged))
-            segment = rewrite(episodes, names, folder, choice=choice, sizes=sizes, keep_ids=keep_ids)
-            staged.append((segment, int(episodes.ids[0]) if keep_ids else None))
-            bar.update(segment.entry.steps)
+        scratch, copied = partial.with_name(uuid.uuid4().hex), 0
+        staged: list[tuple[StagedSegment, int]] = []
+        for source in sources:
+            # Where episodes get new neighbours, a later delete could not tell whose frames their videos hold.
+            gets_new_neighbours = not keep_ids and bool((np.diff(source.ids) != 1).any())
+            options: dict[str, Any] = {"choice": choice, "sizes": sizes, "keep_ids": keep_ids}
+            options["drops_hidden_frames"] = gets_new_neighbours or has_lost_frames(source.manifest)
+            for episodes in map(source.take, _segments_of(source, choice)):
+                names = [name for name in schema.columns if name in episodes.entry(0).columns]
+                segment = rewrite(episodes, names, scratch / str(len(staged)), **options)
+                segment = _with_recorded_rows_missing(segment, source.schema, schema)
+                staged.append((segment, int(episodes.ids[0]) if keep_ids else copied))
+                copied += len(episodes)
+                bar.update(segment.entry.steps)
         create_store(partial, **fields)
         with transaction(partial) as change:
-            for segment, first_id in staged:
-                change.append(segment, first_id)
-            if keep_ids:  # so that no later episode takes the id of one that was left behind
-                change.update(next_id=sources[0].manifest.next_id)
+            for segment, _ in staged:
+                schema = schema.accepting(segment.schema)  # raises if widening a value would round it
+            # With the old ids, no later episode may take that of one which was left behind.
+            next_id = sources[0].manifest.next_id if keep_ids else copied
+            change.update(segments=tuple(change.place(*placed) for placed in staged), next_id=next_id)
+
+
+def _with_recorded_rows_missing(segment: StagedSegment, own: Schema, common: Schema) -> StagedSegment:
+    """Where another store has replaced a column, this one's rows are on the old scale."""
+    entry = segment.entry
+    for name in common.replaced:
+        if not own.is_computed(name) and (name in entry.columns or name in own.values):
+            entry = entry.with_missing(name, np.ones(entry.episodes, bool))
+    return replace(segment, entry=entry)
 
 
 def _segments_of(source: Contents, choice: CodecChoice) -> Iterator[Indices]:
@@ -114,6 +137,8 @@ def _common_schema(sources: Sequence[Contents]) -> Schema:
         added={name: uuid.uuid4().hex for _, schema in schemas for name in schema.added if name in columns},
         inputs={n: inputs for _, schema in schemas for n, inputs in schema.inputs.items() if n not in schema.pending},
         replaced=tuple(dict.fromkeys(name for _, schema in schemas for name in schema.replaced)),
+        functions=_common_functions(schemas),
+        renames=sources[0].schema.renames if len(sources) == 1 else (),
     )
     for where, schema in schemas:
         for name, column in common.columns.items():
@@ -131,29 +156,67 @@ def _common_schema(sources: Sequence[Contents]) -> Schema:
     return common
 
 
-def _alignment(sources: Sequence[Contents]) -> str | None:
+def _common_functions(schemas: Sequence[tuple[str, Schema]]) -> dict[str, str]:
+    first: dict[str, tuple[str, str | None]] = {}
+    for where, schema in schemas:
+        for name in filter(schema.is_computed, (*schema.visible, *schema.values)):
+            other, function = first.setdefault(name, (where, schema.functions.get(name)))
+            if function != schema.functions.get(name):
+                raise SchemaError(
+                    f"{name!r} was computed by one function in {other!r} and by another in {where!r}. Drop it from one "
+                    "store, and run add_columns on the merged one. If the functions do the same, say so by running "
+                    "add_columns(..., replace=False) on both stores with one of them."
+                )
+    return {name: function for name, (_, function) in first.items() if function}
+
+
+def _alignment(sources: Sequence[Contents], stated: str | None) -> str | None:
+    if stated not in (*ALIGNMENTS, None):
+        raise ArgumentError(f"alignment must be one of {ALIGNMENTS}, not {stated!r}.")
     filled = [source for source in sources if len(source)] or sources[:1]
-    owners: Mapping[str | None, str] = {source.manifest.alignment: source.files.describe() for source in filled}
-    if len(owners) == 1:
-        return next(iter(owners))
+    owners = {source.manifest.alignment or stated: source.files.describe() for source in filled}
     if "obs_first" in owners and "action_first" in owners:
         raise SchemaError(
             f"{owners['obs_first']!r} is obs_first and {owners['action_first']!r} is action_first, so their rows "
             "mean different things. Keep them apart."
         )
-    _warn(f"The alignment of {owners[None]!r} is unknown, so that of the merged store is too.")
-    return None
+    if len(owners) > 1:
+        (known,) = owners.keys() - {None}
+        raise SchemaError(
+            f"{owners[known]!r} is {known}, and the alignment of {owners[None]!r} is unknown. If it is {known} too, "
+            f"pass alignment={known!r} (--alignment {known}). If not, keep them apart."
+        )
+    ((alignment, where),) = owners.items()
+    if stated and alignment != stated:
+        raise ArgumentError(f"{where!r} is {alignment}, not {stated}. Leave alignment out.")
+    return alignment
 
 
 def _attrs(sources: Sequence[Contents]) -> dict[str, Any]:
-    attrs: dict[str, Any] = {}
-    for source in sources:
-        if differing := [n for n, value in source.manifest.attrs.items() if attrs.setdefault(n, value) != value]:
-            _warn(
-                f"The attrs {differing} of {source.files.describe()!r} differ from an earlier store's, which are kept."
-            )
+    """Attrs in which the stores disagree would be false of some episodes, so they move to a list, a dict for each."""
+    each = [dict(source.manifest.attrs) for source in sources]
+    attrs = {name: value for own in each for name, value in own.items()}
+    if (
+        len(sources) > 1
+        and all(isinstance(own.get(ELEMENT_NAMES, {}), dict) for own in each)
+        and ELEMENT_NAMES in attrs
+    ):
+        attrs[ELEMENT_NAMES] = _element_names(sources, [own.pop(ELEMENT_NAMES, {}) for own in each])
+    if differing := {name for own in each for name, value in own.items() if attrs[name] != value}:
+        differing |= attrs.keys() & {_DIFFERING}
+        attrs = {name: value for name, value in attrs.items() if name not in differing}
+        attrs[_DIFFERING] = [{name: value for name, value in own.items() if name in differing} for own in each]
     return attrs
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RolloutStoreWarning, stacklevel=5)
+def _element_names(sources: Sequence[Contents], each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    for source, own in zip(sources, each, strict=True):
+        for column, elements in own.items():
+            if elements and names.setdefault(column, elements) != elements:
+                raise SchemaError(
+                    f"The elements of {column!r} are {elements!r:.200} in {source.files.describe()!r}, and "
+                    f"{names[column]!r:.200} in an earlier store. Put them in one order with add_columns if need be, "
+                    f"and make attrs[{ELEMENT_NAMES!r}] agree with set_attrs."
+                )
+    return names

@@ -10,13 +10,12 @@ import numpy as np
 
 from rolloutstore.errors import CastError, SchemaError, UnknownColumnError
 from rolloutstore.format.codec_choice import CodecChoice
-from rolloutstore.format.schema import Column, Schema, extra_rows
+from rolloutstore.format.schema import Column, Schema
 from rolloutstore.store.casting import exact_cast
-from rolloutstore.store.maintain.rewrite import update_encodings
-from rolloutstore.store.maintain.values import ranks_of
+from rolloutstore.store.maintain.rewrite import ColumnPatch
+from rolloutstore.store.maintain.values import mark_missing, outdate, ranks_of
 from rolloutstore.store.write import garbage
 from rolloutstore.store.write.builder import Rows, append_episode, writing
-from rolloutstore.store.write.column_files import ColumnFiles
 from rolloutstore.store.write.episode_input import as_rows
 from rolloutstore.store.write.staging import Staging
 from rolloutstore.store.write.transaction import Change, transaction
@@ -56,33 +55,18 @@ def update(change: Change, staging: Staging, id: int, given: Mapping[str, Any], 
     rows = {name: _checked_rows(name, given[name], column, length) for name, column in columns.items()}
     choice.check_names(columns)
     choice.list_lossy(columns)
-    encodings = {name: update_encodings(entry.columns[name], name, column, choice) for name, column in columns.items()}
-    files = ColumnFiles(staging.new_directory(), columns, {n: pair[0] for n, pair in encodings.items()}, joining=True)
+    patch = ColumnPatch(segment, entry, columns, choice, staging.new_directory(), drops_hidden_frames=True)
     for name, column in columns.items():
-        storage, writer = segment.storage(entry, name, column), files.writers[name]
-        bounds = segment.bounds + np.arange(entry.episodes + 1) * extra_rows(column)
-        with segment.reading(entry.columns[name].file):
-            if rank:
-                storage.copy_to(writer, bounds[: rank + 1])
-            if column.history:
-                storage.copy_to(writer, bounds[rank] + np.array([0, column.history]))
-            files.switch(name, encodings[name][1])
-            append_episode(writer, name, column, [rows[name]], files.directory)
-            files.switch(name, encodings[name][0])
-            if rank + 1 < entry.episodes:
-                storage.copy_to(writer, bounds[rank + 1 :])
-    locations, written = files.finish()
-    change.swap(entry, [change.with_files(entry, files.directory, written, columns=entry.columns | locations)])
+        patch.keep(name, 0, rank)
+        patch.keep_history(name, rank)
+        append_episode(patch.new_rows(name), name, column, [rows[name]], patch.directory)
+        patch.keep(name, rank + 1, entry.episodes)
+    locations, written = patch.finish()
+    change.swap(entry, [change.with_files(entry, patch.directory, written, columns=entry.columns | locations)])
     change.update(schema=schema.with_edits(columns), evicted=(), edited_at=time.time())
-
-
-def computed_from(schema: Schema, names: Collection[str]) -> list[str]:
-    """The added columns and values that depend on these. One of format 1 may depend on any step column."""
-    inputs = dict.fromkeys(schema.added, tuple(schema.columns)) | dict(schema.inputs)
-    stale = set(names)
-    while more := {name for name, sources in inputs.items() if name not in stale and not stale.isdisjoint(sources)}:
-        stale |= more
-    return [schema.pending.get(name, name) for name in inputs if name in stale and name not in names]
+    for name in columns:
+        mark_missing(change, name, [id], False)
+    outdate(change, columns, [id])
 
 
 def _updatable(schema: Schema, name: str, stored: Collection[str], id: int) -> Column:

@@ -36,7 +36,6 @@ from rolloutstore.store.maintain.rewrite import rewrite
 from rolloutstore.store.maintain.verify import Damage, find_damage
 from rolloutstore.store.read.column_view import ColumnView
 from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.ids import IdRuns
 from rolloutstore.store.read.snapshot import snapshot_of
 from rolloutstore.store.write import garbage
 from rolloutstore.store.write.builder import StagedSegment
@@ -52,11 +51,15 @@ class Repair:
 
     folder: Path
     damage: list[Damage] = field(default_factory=list)
-    lost_episodes: list[range] = field(default_factory=list)
-    lost_columns: dict[str, list[range]] = field(default_factory=dict)  # added ones, whose episodes stay
+    lost_episodes: list[int] = field(default_factory=list)
+    lost_columns: dict[str, list[int]] = field(default_factory=dict)  # added ones, whose episodes stay
+
+    @property
+    def damaged_files(self) -> list[str]:
+        return [damage.file for damage in self.damage]
 
 
-def repair(root: Path, on_segment: Callable[[SegmentEntry], object] | None = None) -> Repair:
+def repair_store(root: Path, on_segment: Callable[[SegmentEntry], object] | None = None) -> Repair:
     folders = (root / DAMAGED / str(number) for number in itertools.count(1))
     report = Repair(next(folder for folder in folders if not folder.exists()))
     with disk.storage_errors(f"repair {str(root)!r}"):
@@ -156,11 +159,11 @@ def _repair_segment(root: Path, damaged: SegmentEntry, files: Collection[str], r
             change.swap(entry, [change.place(staged, int(ids[0])) for ids, staged in pieces])
     for path in aside:
         garbage.delete(root, path)
-    report.lost_episodes += IdRuns.of(lost).ranges()
+    report.lost_episodes += lost.astype(np.int64).tolist()
     for ids, staged in pieces:
         for column in entry.columns.keys() - staged.entry.columns.keys():
             name = manifest.schema.pending.get(column, column)
-            report.lost_columns.setdefault(name, []).extend(IdRuns.of(ids).ranges())
+            report.lost_columns.setdefault(name, []).extend(ids.tolist())
     return True
 
 
@@ -169,7 +172,8 @@ def _salvage(
 ) -> list[tuple[Indices, StagedSegment]]:
     """A new segment for each run of episodes that have every column, or lack the same added ones."""
     episodes = Contents(snapshot_of(root, manifest, entry))
-    suspects = [episodes.column(name) for name, place in entry.columns.items() if top_name(place.file) in files]
+    stored = Contents(snapshot_of(root, manifest, entry.changed(missing={})))
+    suspects = [stored.column(name) for name, place in entry.columns.items() if top_name(place.file) in files]
 
     def unreadable(position: int) -> set[str]:
         return {view.name for view in suspects if not _is_readable(view, position, int(episodes.lengths[position]))}

@@ -12,6 +12,7 @@ from rolloutstore.errors import ArgumentError, SchemaError, add_note, unknown_co
 from rolloutstore.format.schema import RESERVED_VALUES, Column, Schema, describe
 from rolloutstore.kernel.draw import locate
 from rolloutstore.store.casting import checked_cast, numeric_dtype
+from rolloutstore.store.maintain.fingerprint import fingerprint_of
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.write.builder import as_values
 from rolloutstore.store.write.episode_input import flatten
@@ -39,8 +40,6 @@ class Output:
 
 
 class UserFunction(ABC):
-    takes_evicted = True  # episodes that are still in their segment's files
-
     def __init__(
         self,
         function: Callable[..., Any],
@@ -59,6 +58,9 @@ class UserFunction(ABC):
         if not callable(function):
             raise ArgumentError(f"function must be a function or a torch module, not {function!r:.80}.")
         self._dtype = None if dtype is None else numeric_dtype(dtype)
+        # Without the columns' names, so that it outlasts a rename. It is taken before a call can change any state.
+        formats = [None if isinstance(x, str) else {**vars(x), "column": None} for x in self._inputs]
+        self.fingerprint = fingerprint_of([function, formats, self._outputs, self._dtype, type(self).__name__])
         if device is not None or hasattr(getattr(function, "__self__", function), "named_parameters"):
             from rolloutstore.store.maintain.torch_function import on_arrays  # only here, since it imports torch
 
@@ -150,8 +152,6 @@ class RowFunction(UserFunction):
 
 class EpisodeFunction(UserFunction):
     """It gets a column as `episode[name][:]` gives it, and a per-episode value as `episode.meta.get(name)` does."""
-
-    takes_evicted = False  # they lack the values that were set since, and their ids are in no table of the user's
 
     def __init__(self, *arguments: Any, per_episode: Sequence[str]) -> None:
         super().__init__(*arguments)

@@ -1,6 +1,6 @@
 """Changes per-episode values, by giving segments new episode tables."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,9 @@ from rolloutstore.errors import ArgumentError, SchemaError, UnknownEpisodeError
 from rolloutstore.format import arrow
 from rolloutstore.format.manifest import Manifest
 from rolloutstore.format.pages import position_of
-from rolloutstore.format.schema import DTYPES, TEXT, Column, check_text, renamed
+from rolloutstore.format.schema import TEXT, Column, check_text, renamed
 from rolloutstore.format.segment import SegmentEntry, fresh_stem
 from rolloutstore.store.casting import exact_cast
-from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.write.builder import as_values, with_values
 from rolloutstore.store.write.episode_input import flatten
 from rolloutstore.store.write.staging import Staging
@@ -29,12 +28,6 @@ def as_value(name: str, value: Any) -> NDArray[Any] | None:
     if isinstance(value, Mapping):
         raise ArgumentError(f"A value is a number, string or array. Set each key of a dict as '{name}/key'.")
     return as_values(flatten({check_text(name, "A name"): value})).get(name)
-
-
-def has_value(episodes: Contents, name: str) -> NDArray[np.bool_]:
-    if name not in episodes.schema.values:
-        return np.zeros(len(episodes), bool)
-    return arrow.to_numpy(episodes.table()[name].combine_chunks().is_valid(), Column(DTYPES["bool"], ()))
 
 
 def ranks_of(manifest: Manifest, ids: Iterable[int]) -> list[tuple[SegmentEntry, dict[int, int]]]:
@@ -87,6 +80,36 @@ def set_values(change: Change, staging: Staging, given: Mapping[str, Values], *,
         entries = change.manifest.segments if forgotten else [entry for entry, _ in places]
         change_tables(change, staging, entries, with_given)
         change.update(schema=schema.with_edits(given), evicted=())
+    for name in forgotten | given.keys():
+        mark_missing(change, name, None if afresh else given[name], False)
+
+
+def mark_missing(change: Change, name: str, ids: Iterable[int] | None, is_missing: bool) -> bool:
+    """Sets whether a computed column or value counts as missing for these episodes, or all. True if that is news."""
+    manifest, changed = change.manifest, []
+    places = [(e, None) for e in manifest.segments] if ids is None else ranks_of(manifest, ids)
+    for entry, ranks in places:
+        if name in entry.missing or (is_missing and (name in entry.columns or name in manifest.schema.values)):
+            marked = entry.is_marked_missing(name)
+            marked[slice(None) if ranks is None else list(ranks.values())] = is_missing
+            if (marked != entry.is_marked_missing(name)).any():
+                changed.append(entry.with_missing(name, marked))
+    change.replace_entries(changed)
+    return bool(changed)
+
+
+def outdate(change: Change, names: Collection[str], ids: Collection[int] | None) -> None:
+    """These columns and values have changed, so what was computed from them counts as missing."""
+    schema = change.manifest.schema
+    for name in schema.computed_from(names):
+        if name in schema.replaced and name in schema.inputs_of(name):
+            raise SchemaError(
+                f"{name!r} was computed from {list(schema.inputs_of(name))} in place of its recorded rows, so it could "
+                f"not be computed again after this change. Give {name!r} new rows in the same update, or store the "
+                "change under another name."
+            )
+        if mark_missing(change, name, ids, True):
+            change.update(schema=change.manifest.schema.with_edits([name]), evicted=())
 
 
 def change_tables(
@@ -96,7 +119,7 @@ def change_tables(
     function: Callable[[SegmentEntry, Arrays], Arrays],
 ) -> None:
     """Gives each segment the table that the function makes of its own, if that differs."""
-    changed = {}
+    changed = []
     for entry in entries:
         table = change.open_segment(entry).stored_table()
         before = {name: table[name].combine_chunks() for name in table.schema.names}
@@ -105,8 +128,8 @@ def change_tables(
             folder, file = staging.new_directory(), f"{fresh_stem('episodes')}.arrow"
             folder.mkdir()
             written, _ = arrow.write_table(folder / file, after)
-            changed[entry.name] = change.with_files(entry, folder, {file: written}, table=file)
-    change.update(segments=tuple(changed.get(entry.name, entry) for entry in change.manifest.segments))
+            changed.append(change.with_files(entry, folder, {file: written}, table=file))
+    change.replace_entries(changed)
 
 
 def _common_dtype(values: Sequence[NDArray[Any]]) -> np.dtype[Any]:

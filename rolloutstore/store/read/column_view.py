@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.errors import UnknownColumnError
 from rolloutstore.format.schema import extra_rows
 from rolloutstore.format.storage import ColumnWriter, slices
 from rolloutstore.kernel.draw import locate
@@ -39,18 +40,29 @@ class ColumnView:
         self.arrangement = (self.column.history, self.column.final)
         self.lazy = self._reader if isinstance(self._reader, LazyReader) else None  # if its bytes lie elsewhere
         self._first_rows = index.first_rows(self.column)
+        self._marked = snapshot.marked_missing(name, index)
 
     @property
     def present(self) -> NDArray[np.bool_]:
         """Which episodes have the column. Only an added one can be absent."""
         if self.name not in self._snapshot.manifest.schema.added:
             return np.ones(len(self._index), bool)
-        return self._snapshot.has_column(self.name, self._index)
+        is_stored = self._snapshot.has_column(self.name, self._index)
+        return is_stored if self._marked is None else is_stored & ~self._marked
 
     def locate(self, episodes: Indices, steps: Indices, wanted: NDArray[np.bool_] | None = None) -> Places:
         """The arguments broadcast against each other."""
+        if self._marked is not None:
+            self._refuse_marked(episodes, self._marked.take(episodes) & (True if wanted is None else wanted))
         rows = self._first_rows.take(episodes) + steps
         return Places(self._index.slots.take(episodes), rows if wanted is None else np.where(wanted, rows, -1))
+
+    def _refuse_marked(self, episodes: Indices, is_marked: NDArray[np.bool_]) -> None:
+        for id in self._index.ids[np.broadcast_to(episodes, is_marked.shape)[is_marked][:1]]:
+            raise UnknownColumnError(
+                f"The added column {self.name!r} is missing from episode {id}: its inputs have changed, or its rows "
+                "were appended after the column was replaced. Run add_columns again to fill it in, then refresh()."
+            )
 
     def gather(
         self,
@@ -73,8 +85,8 @@ class ColumnView:
             return []
         episodes, firsts, lasts = (array.reshape(-1) for array in np.broadcast_arrays(episodes, firsts, lasts))
         limits = -self.column.history, self._index.lengths.take(episodes) - (not self.column.final)
-        slots, rows = self.locate(episodes, np.clip(np.stack([firsts, lasts]), *limits))
-        return self.lazy.start_fetching(slots, *rows)
+        rows = self._first_rows.take(episodes) + np.clip(np.stack([firsts, lasts]), *limits)
+        return self.lazy.start_fetching(self._index.slots.take(episodes), *rows)
 
     def read(self, episodes: Indices, steps: Indices, wanted: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """A row for each step, and zeros where it is not wanted."""
@@ -88,8 +100,8 @@ class ColumnView:
 
     def encoded(self, episode: int, start: int, stop: int) -> EncodedRows | None:
         """As `read_run`, but still as JPEG or video. None where they are stored otherwise."""
-        first = int(self._first_rows[episode])
-        return self._reader.encoded(int(self._index.slots[episode]), first + start, first + stop)
+        slot, first = (int(place[0]) for place in self.locate(np.array([episode]), np.array([start])))
+        return self._reader.encoded(slot, first, first + stop - start)
 
     def scan(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """The first `counts[i]` steps of each episode, joined and cut into pieces of a few megabytes."""

@@ -8,8 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.errors import StaleStoreError
+from rolloutstore.format import arrow
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import check_same_store
+from rolloutstore.format.schema import DTYPES, Column
 from rolloutstore.format.segment import SegmentEntry
 from rolloutstore.kernel.source import Indices
 from rolloutstore.store.read import episode_table
@@ -35,7 +37,7 @@ class Contents:
     @property
     def is_whole(self) -> bool:
         """Whether it has every episode of its store."""
-        return len(np.unique(self.ids)) >= sum(int(entry.is_live().sum()) for entry in self.manifest.segments)
+        return len(np.unique(self.ids)) >= self.manifest.episodes
 
     def column(self, name: str) -> ColumnView:
         if name not in self._views:
@@ -47,6 +49,15 @@ class Contents:
 
     def table(self) -> pa.Table:
         """A row for each episode: id, length, source and the per-episode values."""
+        table = self.stored_table()
+        for name in self.schema.values:
+            if (marked := self.marked_missing(name)) is not None:
+                counting = table[name].take(arrow.to_arrow(np.flatnonzero(~marked)))
+                table = table.set_column(table.schema.get_field_index(name), name, arrow.with_nulls(counting, ~marked))
+        return table
+
+    def stored_table(self) -> pa.Table:
+        """The same, with the values that are marked as missing."""
         table, rows = self._snapshot.table, self._index.table_rows
         if len(rows) and (np.diff(rows) == 1).all():
             return table.slice(int(rows[0]), len(rows))
@@ -54,7 +65,16 @@ class Contents:
 
     def values(self, position: int) -> dict[str, NDArray[Any]]:
         """The per-episode values that one episode has, each in its stored dtype."""
-        return episode_table.values_of(self._snapshot.table, int(self._index.table_rows[position]), self.schema.values)
+        return episode_table.values_of(self.take(np.array([position])).table(), 0, self.schema.values)
+
+    def marked_missing(self, name: str) -> NDArray[np.bool_] | None:
+        return self._snapshot.marked_missing(name, self._index)
+
+    def has(self, name: str) -> NDArray[np.bool_]:
+        """Which episodes have this column or per-episode value."""
+        if name in self.schema.values:
+            return arrow.to_numpy(self.table()[name].combine_chunks().is_valid(), Column(DTYPES["bool"], ()))
+        return self.column(name).present if name in self.schema.columns else np.zeros(len(self), bool)
 
     def entry(self, position: int) -> SegmentEntry:
         """The segment that holds an episode."""

@@ -28,6 +28,7 @@ class Snapshot:
         self.files, self.manifest, self.has_evicted = files, manifest, evicted
         self._readers: dict[str, ColumnReader] = {}
         self._table: pa.Table | None = None
+        self._marks: dict[str, NDArray[np.bool_] | None] = {}
         known = {} if opened is None else opened
 
         def open_segment(entry: SegmentEntry) -> None:
@@ -48,12 +49,20 @@ class Snapshot:
 
     @property
     def table(self) -> pa.Table:
-        """A row for every episode in the files, also for those that the index leaves out."""
+        """A row for every episode in the files, also for those that the index leaves out, with values as stored."""
         if self._table is None:
             values = self.manifest.schema.values
             empty = episode_table.conform(pa.table(episode_table.to_arrays([], {})), self.index.ids[:0], values)
             self._table = pa.concat_tables([empty, *(s.table(values) for s in self.segments)]).combine_chunks()
         return self._table
+
+    def marked_missing(self, name: str, episodes: EpisodeIndex) -> NDArray[np.bool_] | None:
+        """Which episodes have stored rows, or a value, that do not count until add_columns runs. None if none does."""
+        if name not in self._marks:
+            is_marked = self.manifest.schema.is_computed(name) and any(name in e.missing for e in self.entries)
+            self._marks[name] = np.concatenate([e.is_marked_missing(name) for e in self.entries]) if is_marked else None
+        marks = self._marks[name]
+        return own if marks is not None and (own := marks[episodes.table_rows]).any() else None
 
     def reader(self, name: str) -> ColumnReader:
         if name not in self._readers:

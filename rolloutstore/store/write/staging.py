@@ -23,6 +23,7 @@ class Staging:
         self._root, self.path = root, root / TMP / uuid.uuid4().hex
         self._numbers = itertools.count()
         self._lock = self._claim()
+        _in_use.add(self)
 
     @property
     def is_ours(self) -> bool:
@@ -43,6 +44,7 @@ class Staging:
         return self.path / str(next(self._numbers))
 
     def close(self) -> None:
+        _in_use.discard(self)
         if self.is_ours:
             self._lock.close()  # first, since Windows deletes no file that is open
             shutil.rmtree(self.path, ignore_errors=True)
@@ -63,6 +65,10 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+# Or the garbage collector could release the lock of an abandoned Writer before that has committed.
+_in_use: set[Staging] = set()
 
 
 def staging_folders(root: Path) -> list[Path]:

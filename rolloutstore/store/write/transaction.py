@@ -11,6 +11,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rolloutstore import platform
 from rolloutstore.errors import PathExistsError, RolloutStoreError, StorageError, UnsupportedFormatError
 from rolloutstore.format import disk
@@ -54,10 +56,14 @@ class Change:
     def update(self, **fields: Any) -> None:
         self.manifest = replace(self.manifest, **fields)
 
-    def append(self, staged: StagedSegment, first_id: int | None = None) -> SegmentEntry:
+    def append(self, staged: StagedSegment) -> SegmentEntry:
+        """Newly recorded episodes. Their rows of a replaced column are on the old scale, so they do not count yet."""
         schema = self.manifest.schema.accepting(staged.schema)
         check_widening(self.root, self._before, schema)
-        entry = self.place(staged, self.manifest.next_id if first_id is None else first_id)
+        entry = self.place(staged, self.manifest.next_id)
+        for name in schema.replaced:
+            if name in staged.schema.columns or name in staged.schema.values:
+                entry = entry.with_missing(name, np.ones(entry.episodes, bool))
         self.update(schema=schema, segments=(*self.manifest.segments, entry), next_id=entry.end_id)
         return entry
 
@@ -80,6 +86,11 @@ class Change:
         segments = self.manifest.segments
         at = position_of(segments, old.first_id)
         self.update(segments=segments[:at] + tuple(new) + segments[at + 1 :])
+
+    def replace_entries(self, entries: Iterable[SegmentEntry]) -> None:
+        """Each takes the place of the listed one of its name."""
+        changed = {entry.name: entry for entry in entries}
+        self.update(segments=tuple(changed.get(entry.name, entry) for entry in self.manifest.segments))
 
     def open_segment(self, entry: SegmentEntry) -> OpenSegment:
         """Also of a segment that this change brings in."""
@@ -178,6 +189,11 @@ def _retired(before: Manifest, after: Manifest) -> Iterable[str]:
     for name, attachment in before.attachments.items():
         if after.attachments.get(name) != attachment:
             yield f"{ATTACHMENTS}/{attachment.file}"
+
+
+def is_changing_a_store() -> bool:
+    """Whether this thread holds a store's lock."""
+    return bool(getattr(_held, "roots", None))
 
 
 @contextmanager
