@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rolloutstore.errors import ArgumentError
 from rolloutstore.store.draw.brief import brief, digits_apart
 from rolloutstore.store.draw.traces import rounding_noise
 from rolloutstore.store.read.contents import Contents
@@ -17,7 +18,8 @@ from rolloutstore.view.survey import Survey
 
 PAGE_ROWS = 100
 _BINS = 24
-_TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "frozen": LONG_RUN, "idle": LONG_RUN}  # from what value on
+# From what value on a measure is pointed out.
+_TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "spike": 1, "frozen": LONG_RUN, "idle": LONG_RUN}
 
 
 class Catalog:
@@ -33,6 +35,7 @@ class Catalog:
                 while name in stored.schema.names:
                     name += "*"
                 columns[name], self.measures[name] = values, measure
+        self._name_of = {measure: name for name, measure in self.measures.items()}
         for name in stored.schema.names[3:]:
             # Arrow cannot compare or sort float16. Its shortest digits are what was meant: 0.1, not 0.0999756.
             columns[name] = _widened(stored[name]) if stored[name].type == pa.float16() else stored[name]
@@ -49,13 +52,17 @@ class Catalog:
     def page(self, query: str, sort: str, descending: bool, offset: int, around: int | None = None) -> dict[str, Any]:
         """With `around`, the page of that id if the filter matches it."""
         selection = Selection(self.table, query)
-        keys = scalars(self.table, sort).take(selection.rows).combine_chunks()
-        order = pc.array_sort_indices(keys, order="descending" if descending else "ascending").to_numpy()
-        rows = selection.rows[order]
+        if selection.doubts and len(selection.rows):  # they may be other episodes than were meant
+            raise ArgumentError("\n".join(selection.doubts))
+        # Of episodes with equally many outliers, the one with the largest is the worst.
+        names = [sort, self._name_of["spike"]] if self.measures.get(sort) == "outliers" else [sort]
+        keys = pa.table({str(at): scalars(self.table, name).take(selection.rows) for at, name in enumerate(names)})
+        direction = "descending" if descending else "ascending"
+        rows = selection.rows[pc.sort_indices(keys, [(key, direction) for key in keys.schema.names]).to_numpy()]
         for place in np.flatnonzero(self.table["id"].to_numpy()[rows] == around)[:1].tolist():
             offset = place - place % PAGE_ROWS
         shown = self.table.take(rows[offset : offset + PAGE_ROWS])
-        totals = [name for name, measure in self.measures.items() if measure == "return"]
+        totals = [self._name_of["return"]] if "return" in self._name_of else []
         return {
             "matches": len(rows),
             "offset": offset,
@@ -76,8 +83,11 @@ class Catalog:
         summary: dict[str, Any] = {"name": name, "meaning": MEANINGS[measure]}
         if least := _TROUBLE.get(measure):
             summary["least"] = least
+            summary["count"] = count = int((self.table[name].drop_null().to_numpy() >= least).sum())
+            summary["hidden"] = not count and measure in ("damaged", "spike")
+        if least and measure != "spike":  # which has the same episodes as `outliers`, and puts them in order
             summary["filter"] = f"{name} = true" if measure == "damaged" else f"{name} >= {least}"
-            summary["count"] = int((self.table[name].drop_null().to_numpy() >= least).sum())
+            summary["sort"] = self._name_of["spike"] if measure == "outliers" else name
         return summary
 
 

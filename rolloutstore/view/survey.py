@@ -1,19 +1,23 @@
 """Measures a store's episodes a little at a time, and keeps the results while the store changes."""
 
+import functools
 import threading
 import time
 from collections.abc import Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.kernel.source import Indices
 from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.read.ids import find_ids
-from rolloutstore.view.measures import MEANINGS, Check, Finding, Measurement, Range, blank, checks_of, usual_range
+from rolloutstore.view.findings import Finding, Tally
+from rolloutstore.view.measures import MEANINGS, Check, Measurement, blank, checks_of, nonfinite_values
+from rolloutstore.view.usual import Usual, can_have_outliers, usual_of
 
 _BATCH_BYTES, _BATCH_STEPS = 1 << 24, 1 << 18
 
@@ -31,7 +35,7 @@ class _Work:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     running: Iterator[_Batch | None] | None = None
-    ranges: dict[tuple[str, str | None, int], Range] = field(default_factory=dict)
+    usual: dict[tuple[object, ...], Usual] = field(default_factory=dict)
 
 
 class Results:
@@ -41,17 +45,26 @@ class Results:
         self.check, self._ids = check, store.ids
         self.row_bytes = sum(column.row_bytes for column in check.columns.values())
         self.stamps, self.done = np.zeros(len(store), np.int64), np.zeros(len(store), bool)
-        # What is usual is worked out again whenever the store has doubled.
-        size = len(store).bit_length() if "outliers" in check.measures else 0
+        bases = [_basis(store, name) for name in check.columns if _needs_usual(check, name)]
         for entry, positions in store.by_segment():
             places = [(name, entry.columns[name]) for name in check.columns if name in entry.columns]
             files = [(name, at.file, at.field, entry.files[at.file].crc32c) for name, at in places]
-            self.stamps[positions] = hash((size, entry.name, *files))
+            self.stamps[positions] = hash((*bases, entry.name, *files))
+        self.has = {name: store.column(name).present for name in check.columns}
+        for name, present in self.has.items():
+            self.stamps[~present] ^= hash(name)
         self.values = {measure: blank(measure, len(store)) for measure in check.measures}
         self.findings: dict[int, list[Finding]] = previous.findings if previous else {}
         if previous and previous.check.measures == check.measures:
             done = previous.done.copy()
             self.keep(previous._ids[done], previous.stamps[done], {m: v[done] for m, v in previous.values.items()})
+
+    def measured(self, measure: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """A value for each episode, and whether it is final."""
+        known = self.done.copy() if measure == "damaged" else self.done & ~self.values["damaged"]
+        if measure == "return":
+            known &= self.has[next(iter(self.check.columns))]
+        return self.values[measure], known
 
     def keep(self, ids: Indices, stamps: Indices, values: dict[str, Any]) -> None:
         positions = find_ids(self._ids, ids)
@@ -95,18 +108,25 @@ class Survey:
         return True
 
     def columns(self) -> dict[str, pa.Array]:
-        """A value for each episode, which is null until it has been measured."""
+        """A value for each episode. It is null until it is known, and where the episode has nothing to measure."""
         columns = {}
         for measure in MEANINGS:
-            if sources := [results for results in self.results.values() if measure in results.values]:
-                known = np.any([results.done for results in sources], axis=0)
-                if sources[0].check.name == "returns" and measure != "damaged":
-                    known &= ~sources[0].values["damaged"]
-                values = sources[0].values[measure].copy()
-                for other in sources[1:]:
-                    values += other.values[measure]
-                columns[measure] = pa.array(values, pa.large_string() if measure == "task" else None, mask=~known)
+            parts = [results.measured(measure) for results in self.results.values() if measure in results.values]
+            if measure == "nonfinite" and self._nonfinite_values is not None:
+                parts.append((self._nonfinite_values, np.ones(len(self._store), bool)))
+            if not parts:
+                continue
+            values = functools.reduce(np.maximum if measure == "spike" else np.add, [values for values, _ in parts])
+            known = np.all([known for _, known in parts], axis=0)
+            if measure not in ("return", "task"):  # trouble shows as soon as some is found, but its absence cannot
+                known |= values > 0
+            columns[measure] = pa.array(values.copy(), pa.large_string() if measure == "task" else None, mask=~known)
         return columns
+
+    @functools.cached_property
+    def _nonfinite_values(self) -> Indices | None:
+        counts = [flags.sum(axis=1) for flags in nonfinite_values(self._store).values()]
+        return np.sum(counts, axis=0) if counts else None
 
     def progress(self) -> list[dict[str, Any]]:
         """For each check, the episodes that are done and the decoded bytes of the others."""
@@ -120,8 +140,12 @@ class Survey:
         ]
 
     def findings(self, position: int) -> tuple[list[Finding], bool]:
-        """Where an episode's trouble lies, and whether that is all. Frames count only once they have been surveyed."""
+        """An episode's trouble, the worst first, and whether that is all. Frames count once they are surveyed."""
         found: list[Finding] = []
+        for name, flags in nonfinite_values(self._store.take(np.array([position]))).items():
+            tally = Tally("nonfinite", name, flags.shape[1])
+            tally.add(np.zeros(1, np.int64), flags, flags)
+            found += [replace(finding, step=None) for finding in tally.findings()]
         if numbers := self.results.get("numbers"):
             *_, batch = self._measure(numbers, np.array([position]), locate=True)
             assert batch is not None
@@ -129,7 +153,7 @@ class Survey:
         frames = self.results.get("frames")
         if frames and frames.done[position]:
             found += frames.findings.get(int(self._store.ids[position]), [])
-        return found, not frames or bool(frames.done[position])
+        return sorted(found, key=Finding.rank), not frames or bool(frames.done[position])
 
     def _next_batch(self, chosen: Sequence[Results], first: Sequence[int]) -> Iterator[_Batch | None] | None:
         wanted = find_ids(self._store.ids, np.array(first, np.int64))
@@ -143,9 +167,9 @@ class Survey:
         return None
 
     def _measure(self, results: Results, positions: Indices, *, locate: bool) -> Iterator[_Batch | None]:
-        ranges = yield from self._ranges(results.check)
+        usual = yield from self._usual(results.check)
         episodes = self._store.take(positions)
-        measured = Measurement(results.check, episodes, ranges, locate=locate)
+        measured = Measurement(results.check, episodes, usual, locate=locate)
         try:
             yield from measured.run()
         except CorruptStoreError:
@@ -154,12 +178,21 @@ class Survey:
         else:
             yield _Batch(results.check.name, episodes.ids, results.stamps[positions], measured)
 
-    def _ranges(self, check: Check) -> Generator[None, None, dict[str, Range]]:
-        ranges, known = {}, self._work.ranges
-        for name, column in check.columns.items() if "outliers" in check.measures else ():
-            if column.dtype.kind in "iuf":
-                key = name, self._store.schema.revision(name), len(self._store).bit_length()
+    def _usual(self, check: Check) -> Generator[None, None, dict[str, Usual]]:
+        usual, known = {}, self._work.usual
+        for name in check.columns:
+            if _needs_usual(check, name):
+                key = *_basis(self._store, name), self._store.schema.revision(name)
                 if key not in known:
-                    known[key] = yield from usual_range(self._store, name)
-                ranges[name] = known[key]
-        return ranges
+                    known[key] = yield from usual_of(self._store, name)
+                usual[name] = known[key]
+        return usual
+
+
+def _needs_usual(check: Check, name: str) -> bool:
+    return "outliers" in check.measures and can_have_outliers(check.columns[name])
+
+
+def _basis(store: Contents, name: str) -> tuple[str, int, int]:
+    """What is usual is worked out again when the episodes with the column, or all that were written, have doubled."""
+    return name, int(store.column(name).present.sum()).bit_length(), store.manifest.next_id.bit_length()

@@ -91,8 +91,11 @@ def test_a_filter_that_cannot_be_read_says_so(catalog, query):
 
 
 @pytest.mark.parametrize("query", ["id is 1", "id = 0 xor id = 1", "won", "id < 3 - 1", "task = Pick up"])
-def test_a_filter_that_may_be_misread_gets_a_remark(catalog, query):
-    assert catalog.page(query, "id", False, 0)["doubts"]
+def test_a_filter_that_may_be_misread_gives_no_episode(catalog, query):
+    page = catalog.page(query, "id", False, 0)
+    assert page["doubts"] and not page["ids"]
+    with pytest.raises(rs.ArgumentError, match="was searched for"):
+        catalog.page(f"not ({query})", "id", False, 0)
     assert not catalog.page("id < 3 pick or 'won'", "id", False, 0)["doubts"]
 
 

@@ -55,6 +55,95 @@ def test_outliers_are_spikes_and_wrong_units_but_not_flags_counters_or_sparse_re
     assert surveyed(write_store(tmp_path / "s", episodes)).table["outliers"].to_pylist() == [0, 0, 50, 0, 1, 0]
 
 
+def healthy_episode(id):
+    """What is rare here happens in episode 1 alone, or at one step."""
+    rng, length = np.random.default_rng(id), 2000 if id == 1 else 30
+    steps = np.arange(length)
+    rare = (steps > 20) * (id == 1)
+    moving = rng.normal(size=(length, 2))
+    return {
+        "reward": -0.1 + rng.integers(0, 3, length) * 1e-14 + 3.1 * (steps == 7) - 100 * (steps == 1999),
+        "reward_parts": moving + 5000 * rare[:, None],
+        "state": np.c_[moving, 255 * rare, rng.normal(0, 1e-3, length) + 40 * rare, 1.7e9 + 3e6 * rare + steps],
+        "contact": np.c_[rare, rare] * 900.0,
+        "time": steps / 2,
+        "embedding": np.tile(rng.normal(size=64), (length, 1)),
+        "matrix": rng.normal(size=(length, 32, 64)).astype(np.float32),
+        "counts": rng.integers(0, 9, (length, 32, 32), np.int32),
+        "depth": np.where(rare[:, None, None], 65535, np.full((8, 8), 300)).astype(np.uint16),
+    }
+
+
+def test_rare_but_healthy_values_are_no_outliers(tmp_path):
+    table = surveyed(write_store(tmp_path / "s", map(healthy_episode, range(6)))).table
+    assert table["outliers"].to_pylist() == [0] * 6
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_one_spike_is_found_in_any_column_however_few_the_episodes(tmp_path, count):
+    episodes = [healthy_episode(id) for id in range(2, 2 + count)]
+    names = [name for name in episodes[0] if name != "depth"]
+    for name in names:
+        episodes[-1][name][29:].flat[0] = -1e6
+    store = contents_of(write_store(tmp_path / "s", episodes))
+    survey = Survey(store)
+    survey.advance(survey.results, np.inf)
+    assert survey.columns()["outliers"].to_pylist() == [0] * (count - 1) + [len(names)]
+    found = [each for each in survey.findings(count - 1)[0] if each.measure == "outliers"]
+    assert {(each.column, each.step, each.element, each.largest) for each in found} == {
+        (name, 29, 0, "-1000000") for name in names
+    }
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "BipedalWalker-v3"])
+def test_real_episodes_have_no_outliers(tmp_path, name):
+    gymnasium = pytest.importorskip("gymnasium")
+    pytest.importorskip("Box2D")
+    from rolloutstore.gym import Recorder
+
+    with Recorder(gymnasium.make(name, max_episode_steps=150), tmp_path / "s", commit_every=12) as env:
+        env.action_space.seed(0)
+        for seed in range(12):
+            env.reset(seed=seed)
+            while not any(env.step(env.action_space.sample())[2:4]):
+                pass
+    assert surveyed(rs.open(tmp_path / "s")).table["outliers"].to_pylist() == [0] * 12
+
+
+@pytest.mark.parametrize("piece_bytes", [700, 1 << 22])
+def test_findings_name_the_worst_elements_however_rows_are_cut(tmp_path, monkeypatch, piece_bytes):
+    rows = np.random.default_rng(0).normal(size=(400, 20))
+    for element in range(12):
+        rows[300 + element, element] = 1e6 * (element + 1)
+        rows[20 * element : 20 * element + element + 1, element + 8] = np.nan
+    rows[3, 11] = 1e6
+    monkeypatch.setattr(storage, "SLICE_BYTES", piece_bytes)
+    found, _ = Survey(contents_of(write_store(tmp_path / "s", [{"x": rows}]))).findings(0)
+    assert [(each.measure, each.element, each.step, each.count, each.more) for each in found] == [
+        *(("nonfinite", e + 8, 20 * e, e + 1, 7 * (e == 7)) for e in range(11, 6, -1)),
+        *(("outliers", e, 300 + e, 1 + (e == 11), 7 * (e == 7)) for e in range(11, 6, -1)),
+    ]
+
+
+def test_what_is_unchecked_or_missing_is_not_called_zero(tmp_path):
+    depth = np.ones((3, 32, 32), np.float32)
+    store = write_store(tmp_path / "s", [{"depth": depth * np.nan, "x": np.ones(3)}])
+    store.add_columns(lambda x: {"reward": x}, inputs=["x"], progress=False)
+    survey = Survey(contents_of(write_store(tmp_path / "s", [{"depth": depth, "x": np.ones(3)}])))
+    survey.advance(["returns", "numbers"], np.inf)
+    assert [survey.columns()[name].to_pylist() for name in ("nonfinite", "damaged")] == [[None, None]] * 2
+    survey.advance(["frames"], np.inf)
+    assert [survey.columns()[name].to_pylist() for name in ("nonfinite", "return")] == [[depth.size, 0], [3, None]]
+
+
+def test_a_slow_movement_in_a_video_is_not_frozen(tmp_path):
+    pytest.importorskip("av")
+    fading = (60 + np.arange(60, dtype=np.uint8))[:, None, None, None] + np.zeros((32, 32, 3), np.uint8)
+    with rs.Writer(tmp_path / "s", codec="video") as writer:
+        writer.add({"camera": fading})
+    assert surveyed(rs.open(tmp_path / "s")).table["frozen"][0].as_py() < 10
+
+
 @pytest.mark.parametrize("codec", ["jpeg", "video"])
 def test_a_frozen_camera_is_found_in_lossy_frames(tmp_path, codec):
     pytest.importorskip("av" if codec == "video" else "simplejpeg")
@@ -111,6 +200,7 @@ def test_a_damaged_file_marks_its_own_episodes(tmp_path):
     damage(robot_store(tmp_path / "s", 2)[0], "reward")
     table = surveyed(robot_store(tmp_path / "s", 2)).table
     assert table["damaged"].to_pylist() == [True, True, False, False]
+    assert table["outliers"].to_pylist() == [None, 1, 0, 1]
     assert table["return"].to_pylist() == [None, None, pytest.approx(16), pytest.approx(16)]
 
 
