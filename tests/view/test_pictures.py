@@ -85,6 +85,9 @@ def test_a_gif_has_every_frame_in_order_even_equal_ones(tmp_path):
     with Image.open(tmp_path / "a.gif") as gif:
         found = [(page.convert("L").getpixel((99, 99)), page.info["duration"]) for page in ImageSequence.Iterator(gif)]
     assert found == [(level, 100) for level in levels]
+    render(store.path, tmp_path / "c.gif", "--fps", 30, "--frames", 3)
+    with Image.open(tmp_path / "c.gif") as gif:
+        assert sum(page.info["duration"] for page in ImageSequence.Iterator(gif)) == 100
     assert "2 frames evenly spaced over 5" in render(store.path, tmp_path / "b.gif", "--frames", 2).output
 
 

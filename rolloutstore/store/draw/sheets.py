@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -62,7 +63,10 @@ def write_gif(path: Path, episodes: Sequence[Contents], names: Sequence[str], mo
 
     pages = map(page, rows)
     # A GIF counts in hundredths of a second, and browsers slow anything under two of them down.
-    next(pages).save(path, save_all=True, append_images=pages, duration=10 * max(2, round(100 / fps)), loop=0)
+    # So 30 a second take 3, 4 and 3 of them in turn.
+    ends = [round(100 * page / min(fps, 50)) for page in range(len(rows) + 1)]
+    durations = [10 * (end - start) for start, end in pairwise(ends)]
+    next(pages).save(path, save_all=True, append_images=pages, duration=durations, loop=0)
     return len(rows), count
 
 
