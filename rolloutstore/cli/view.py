@@ -16,7 +16,8 @@ from rolloutstore.view.server import Viewer
 def view(store: Place, port: int) -> None:
     """Browse and play a store's episodes in a web page, and find the broken ones.
 
-    The page is served to this machine only. From another, forward the port: ssh -L 8000:127.0.0.1:8000 HOST
+    The page is served to this machine only, and only with the token in the address that is printed. From another
+    machine, forward the port: ssh -L 8000:127.0.0.1:8000 HOST
 
     \b
     Example:

@@ -54,7 +54,7 @@ class Answers:
             store, previous._survey if previous and previous._store.uuid == store.uuid else None
         )
         meaning = [(name, c, schema.revision(name)) for name, c in (*schema.visible.items(), *schema.values.items())]
-        self.version = hashlib.sha256(repr((store.uuid, meaning, store.manifest.attrs)).encode()).hexdigest()[:16]
+        self.version = hashlib.sha256(repr((latest.identity, meaning, store.manifest.attrs)).encode()).hexdigest()[:16]
         self._shown = functools.lru_cache(maxsize=4)(lambda at: ShownEpisode(store.take(np.array([at]))))
 
     def status(self, query: Query) -> dict[str, Any]:
@@ -77,6 +77,7 @@ class Answers:
             "pageRows": PAGE_ROWS,
             "pageElements": PAGE_ELEMENTS,
             "uuid": store.uuid,
+            "identity": hashlib.sha256(ascii(self.latest.identity).encode()).hexdigest()[:32],
             "ids": [(run.start, run.stop) for run in IdRuns.of(store.ids).ranges()],
             "cameras": [name for name in images if is_camera(visible[name])] or images[:1],
             "fps": fps if isinstance(fps, int | float) and 0 < fps < math.inf else None,

@@ -1,8 +1,10 @@
 """The store as it is now, whichever store that is, and without the segments that cannot be opened."""
 
+import platform
 from dataclasses import dataclass, replace
 
 from rolloutstore.errors import CorruptStoreError
+from rolloutstore.format.disk import storage_errors
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import Manifest, read_manifest
 from rolloutstore.format.segment import SegmentEntry
@@ -15,6 +17,7 @@ from rolloutstore.store.read.snapshot import Snapshot
 class Latest:
     contents: Contents
     damage: list[str]  # why segments were left out
+    identity: str  # differs between a store and its copy, in which the same id may come to mean another episode
     _manifest: Manifest
     _opened: dict[str, OpenSegment]
 
@@ -41,8 +44,16 @@ class Latest:
             return cls.of(files, previous)
         opened = {entry.name: outcome for entry, outcome in tried if isinstance(outcome, OpenSegment)}
         readable = replace(manifest, segments=tuple(entry for entry, _ in tried if entry.name in opened))
-        return cls(Contents(Snapshot(files, readable, opened)), damage, manifest, opened)
+        return cls(Contents(Snapshot(files, readable, opened)), damage, _identity(files, manifest), manifest, opened)
 
     def again(self) -> "Latest":
         """Itself if nothing has changed."""
         return Latest.of(self.contents.files, self)
+
+
+def _identity(files: Files, manifest: Manifest) -> str:
+    """A copy has the same uuid. Through a tunnel it may have the same path too, or it may be moved to that path."""
+    if files.root is None:
+        return f"{manifest.uuid} {files.describe()}"
+    with storage_errors(f"read {files.describe()!r}"):
+        return f"{manifest.uuid} {platform.node()} {files.root.stat().st_ino} {files.describe()}"

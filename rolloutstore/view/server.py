@@ -1,7 +1,8 @@
-"""The viewer's web server. It answers on loopback only, and no request names a file."""
+"""The viewer's web server. It answers on loopback only, gives data only for its token, and no request names a file."""
 
 import json
 import re
+import secrets
 import socketserver
 import sys
 import threading
@@ -34,6 +35,7 @@ _QUESTIONS = {
 }
 # Any other name may be a web page's own, pointed here to read the store. Any port, for the sake of SSH tunnels.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_NO_TOKEN = "Open the whole address that `rolloutstore view` printed, with its ?token=. Each start makes a new token."
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
@@ -49,9 +51,10 @@ class _ChangedError(RolloutStoreError):
 
 
 class Viewer(socketserver.ThreadingTCPServer):
-    """Port 0 takes a free one."""
+    """Port 0 takes a free one. `url` carries the token."""
 
-    daemon_threads = allow_reuse_address = True
+    daemon_threads = True
+    allow_reuse_address = sys.platform != "win32"  # where it would let a second viewer take a port that is in use
     request_queue_size = 64
 
     def __init__(self, store: Path | Files, port: int = 0) -> None:
@@ -65,7 +68,8 @@ class Viewer(socketserver.ThreadingTCPServer):
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise ArgumentError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from None
-        self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+        self.token = secrets.token_hex(24)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/?token={self.token}"
 
     def answer(self, route: str, query: Query) -> dict[str, Any]:
         if route in ("/api/store", "/api/status"):
@@ -102,16 +106,19 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
-        route, _, query = self.path.partition("?")
+        route, _, query_text = self.path.partition("?")
+        query = dict(parse_qsl(query_text, keep_blank_values=True))
         if not _LOOPBACK.fullmatch(",".join(self.headers.get_all("Host", []))):
             self._send_json(HTTPStatus.FORBIDDEN, {"error": "Open the viewer as 127.0.0.1 or localhost."})
+        elif (route == "/" or route in _QUESTIONS) and not self._has_token(query):
+            self._send_json(HTTPStatus.FORBIDDEN, {"error": _NO_TOKEN})
         elif route in self.server.files:
             self._send(HTTPStatus.OK, *self.server.files[route])
         elif route not in _QUESTIONS:
             self._send_json(HTTPStatus.NOT_FOUND, {"error": "There is no such page."})
         else:
             try:
-                answer = self.server.answer(route, dict(parse_qsl(query, keep_blank_values=True)))
+                answer = self.server.answer(route, query)
             except _ChangedError as error:
                 self._send_json(HTTPStatus.CONFLICT, {"error": str(error)})
             except RolloutStoreError as error:
@@ -123,8 +130,13 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self._send_json(HTTPStatus.OK, answer)
 
+    def _has_token(self, query: Query) -> bool:
+        """Never in a cookie, which a browser would send to every port of this machine, whoever listens there."""
+        given = query.get("token") or self.headers.get("Authorization", "").removeprefix("token ")
+        return secrets.compare_digest(given.encode(), self.server.token.encode())
+
     def log_message(self, format: str, *args: Any) -> None:
-        """Playing makes many requests a second."""
+        """Nothing is logged: an address may hold the token, and playing makes many requests a second."""
 
     def _send_json(self, status: HTTPStatus, document: dict[str, Any]) -> None:
         self._send(status, "application/json", json.dumps(document, allow_nan=False).encode())

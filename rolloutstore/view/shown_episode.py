@@ -12,12 +12,13 @@ from rolloutstore.errors import ArgumentError, CorruptStoreError, OutOfRangeErro
 from rolloutstore.format.attrs import ELEMENT_NAMES
 from rolloutstore.format.schema import Column, dtype_name
 from rolloutstore.store.draw.brief import brief
-from rolloutstore.store.draw.frames import Film, Pixels, data_url, image_columns
+from rolloutstore.store.draw.frames import Film, Pixels, columns_of, data_url, image_columns
 from rolloutstore.store.draw.traces import plotted_columns, trace
 from rolloutstore.store.read.contents import Contents
 
 PAGE_ELEMENTS = 16
 _POINTS = 2000
+_NAMED_ELSEWHERE = 4
 _GAIN = 3  # most differences are too faint to see as they are
 _ALWAYS_EXACT_PIXELS = 128 * 128
 
@@ -29,7 +30,7 @@ class ShownEpisode:
 
     def __init__(self, episode: Contents) -> None:
         self.contents, self.id, self.length = episode, int(episode.ids[0]), int(episode.lengths[0])
-        self.columns = {name: c for name, c in episode.schema.visible.items() if name in episode.entry(0).columns}
+        self.columns = columns_of(episode)
         self.values, self.source = episode.values(0), episode.table()["source"][0].as_py()
         self.images, self.plotted = image_columns(episode.schema.visible), plotted_columns(self.columns)
         self.texts = [name for name, column in self.columns.items() if column.is_text]
@@ -126,12 +127,14 @@ class ShownEpisode:
 
 
 def elements(row: Any, offset: int) -> dict[str, Any]:
-    """A page of values with all their digits, and the first elements elsewhere that are not finite."""
+    """A page of values with all their digits, and which elements on other pages are not finite."""
     flat: NDArray[Any] = np.array([row], object) if isinstance(row, str) else np.ravel(row)
     bad = np.flatnonzero(~np.isfinite(flat)) if flat.dtype.kind == "f" else np.zeros(0, np.int64)
+    elsewhere = bad[(bad < offset) | (bad >= offset + PAGE_ELEMENTS)]
     return {
         "values": [str(value) for value in flat[offset : offset + PAGE_ELEMENTS]],
-        "elsewhere": bad[(bad < offset) | (bad >= offset + PAGE_ELEMENTS)][:4].tolist(),
+        "elsewhere": elsewhere[:_NAMED_ELSEWHERE].tolist(),
+        "more": len(elsewhere[_NAMED_ELSEWHERE:]),
     }
 
 

@@ -1,20 +1,14 @@
 """The viewer as a user meets it, in headless Chromium."""
 
-import base64
-import io
-import os
 import re
 import shlex
-import shutil
 import threading
 import time
-from contextlib import ExitStack
 
 import numpy as np
-import pytest
 from click.testing import CliRunner
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from view.viewer_page import at_step, button, captions, card, eventually, ids, pictures, value
 from view.viewer_stores import (
     CAMERAS,
     CUT_OFF,
@@ -26,102 +20,11 @@ from view.viewer_stores import (
     many_episodes,
     robot_episode,
     robot_store,
-    serving,
     write_store,
 )
 
 from rolloutstore.cli.main import main
 from rolloutstore.view import answers
-
-expect.set_options(timeout=30_000)
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-            "No chromium is on PATH. On Debian: apt-get install chromium"
-        )
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        yield launched
-        launched.close()
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a store's page. Afterwards, nothing may have thrown, broken the CSP or left the viewer's address."""
-    page, faults, requested, viewers = browser.new_page(viewport={"width": 1280, "height": 800}), [], [], []
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
-    page.on("request", lambda request: requested.append(request.url))
-    with ExitStack() as stack:
-
-        def serve(store, port=0):
-            viewers.append(stack.enter_context(serving(store, port)))
-            return viewers[-1]
-
-        def open_page(store, address=""):
-            open_page.viewer = serve(store)
-            page.goto(open_page.viewer.url + address)
-            return page
-
-        open_page.serve, open_page.stop = serve, stack.close
-        yield open_page
-        page.close()
-    assert not faults
-    assert all(url.startswith(("data:", *(viewer.url for viewer in viewers))) for url in requested)
-
-
-@pytest.fixture(scope="module")
-def robot(tmp_path_factory):
-    return robot_store(tmp_path_factory.mktemp("robot") / "s")
-
-
-def eventually(holds):
-    """For what `expect` cannot wait for. The page draws its plots again whenever the layout settles."""
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def card(page, name):
-    return page.locator(".card").filter(has=page.locator(".name").get_by_text(name, exact=True))
-
-
-def value(page, name, label):
-    return card(page, name).locator(".values button").filter(has_text=label).locator(".value")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def captions(page):
-    return page.locator("#panels figcaption > :first-child")
-
-
-def pictures(page):
-    urls = page.locator("#panels img").evaluate_all("images => images.map(image => image.src)")
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))) for url in urls]
-
-
-def at_step(page, step, last):
-    expect(page.locator("#position")).to_have_text(f"step {step} / {last}")
-
-
-def ids(page):
-    return page.locator("#rows td:nth-child(2)")
 
 
 def test_keys_scrub_and_frames_and_plots_follow(visit, tmp_path):
@@ -289,7 +192,7 @@ def test_a_broken_recording_is_found_marked_and_deleted(visit, tmp_path):
     ids(page).click()
     findings = page.locator("#findings button")
     expect(findings).to_have_text(
-        ["action[20] joint_u: 50 not finite from step 100", "obs[30]: 1 outlier from step 120"]
+        ["action[20] joint_u: 50 not finite from step 100", "obs[30]: 1 outlier, 1000000 at step 120"]
     )
     expect(card(page, "action").locator(".mark")).to_have_attribute("title", "NaN in steps 100 to 149")
     findings.nth(1).click()
@@ -303,7 +206,7 @@ def test_a_broken_recording_is_found_marked_and_deleted(visit, tmp_path):
     expect(ids(page)).to_have_text(["2"])
     ids(page).click()
     expect(findings).to_have_text(
-        ["action: idle for 29 steps from step 1", f"{CAMERAS[1]}: frozen for 40 steps from step 50"]
+        [f"{CAMERAS[1]}: frozen for 40 steps from step 50", "action: idle for 29 steps from step 1"]
     )
     page.get_by_label("Mark episode 2").check()
     page.reload()
@@ -391,21 +294,38 @@ def test_values_keep_their_names_when_the_store_is_edited(visit, tmp_path):
     expect(page.locator("#rows td")).to_have_text(["", "0", "2", "0", "0", "ur5"])
 
 
-def test_a_stopped_viewer_is_reported_until_it_is_back_even_with_another_store(visit, robot, tmp_path):
+def test_a_stopped_viewer_is_reported_and_its_successor_has_the_marks(visit, robot):
     page = visit(robot, "#1/5")
     at_step(page, 5, 159)
     page.keyboard.press("m")
-    for store, name in ((robot, "s"), (driving_store(tmp_path / "other"), "other")):
-        visit.stop()
-        expect(page.locator("#connection")).to_contain_text("The viewer does not answer")
-        page.keyboard.press("ArrowRight")
-        visit.serve(store, visit.viewer.server_address[1])
-        expect(page.locator("#connection")).to_be_hidden()
-        at_step(page, *((6, 159) if store is robot else (0, 11)))
-        expect(page).to_have_title(f"{name} · rolloutstore")
-    expect(page.locator("#notices")).to_contain_text("now serves another store")
-    expect(ids(page)).to_have_text(["0", "1", "2"])
-    expect(page.locator("#marks")).to_be_hidden()
+    visit.stop()
+    expect(page.locator("#connection")).to_contain_text("The viewer does not answer")
+    successor = visit.serve(robot, visit.viewer.server_address[1])
+    expect(page.locator("#connection")).to_contain_text("Open the address that it printed")
+    page.goto(successor.url)
+    expect(page.locator("#command")).to_have_text(f"rolloutstore delete {robot.path} 1")
+    expect(page.locator("#connection")).to_be_hidden()
+
+
+def test_two_viewers_keep_their_tokens_to_themselves(visit, robot, tmp_path):
+    page, other = visit(robot), visit.serve(driving_store(tmp_path / "other"))
+    second, requests = page.context.new_page(), []
+    page.context.on("request", lambda request: requests.append(request))
+    second.goto(other.url)
+    at_step(second, 0, 11)
+    page.reload()
+    for tab, last in ((page, 159), (second, 11)):
+        at_step(tab, 0, last)
+        tab.keyboard.press("End")
+        at_step(tab, last, last)
+    for request in requests:
+        own, foreign = (other, visit.viewer) if request.frame.page == second else (visit.viewer, other)
+        headers = dict(request.headers)
+        assert not headers.get("referer") and foreign.token not in f"{request.url}{headers}"
+        assert request.is_navigation_request() or own.token not in request.url
+    assert not page.context.cookies()
+    assert second.goto(other.url.replace(other.token, visit.viewer.token)).status == 403
+    expect(second.locator("body")).to_contain_text("Open the whole address")
 
 
 def test_a_stalled_connection_is_reported_and_replaced(visit, robot):
@@ -462,6 +382,100 @@ def test_a_focused_control_keeps_its_keys(visit, robot):
     page.focus("#play")
     page.keyboard.press("Space")
     at_step(page, 159, 159)
+
+
+def test_play_is_the_first_stop_of_tab_and_rows_are_none(visit, tmp_path):
+    page = visit(many_episodes(tmp_path / "s", np.full(150, 2), np.zeros(300)))
+    at_step(page, 0, 1)
+    page.keyboard.press("Tab")
+    expect(page.locator("#play")).to_be_focused()
+    page.locator("th button").last.focus()
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("Next page")).to_be_focused()
+
+
+def test_difference_gives_the_chosen_cameras_back(visit, robot):
+    page = visit(robot)
+    left, right, wrist = (f"{name} · step 0" for name in CAMERAS)
+    button(page, CAMERAS[0].rpartition(".")[2]).click()
+    for shown in ([right, wrist, "difference × 3"], [right, wrist]):
+        page.click("#difference")
+        expect(captions(page)).to_have_text(shown)
+    button(page, CAMERAS[0].rpartition(".")[2]).click()
+    page.click("#difference")
+    expect(captions(page)).to_have_text([left, f"{CAMERAS[0]} · step 1", "difference × 3"])
+    button(page, CAMERAS[2].rpartition(".")[2]).click()
+    expect(page).to_have_url(re.compile("compare=.*wrist"))
+    page.reload()
+    for shown in ([left, wrist, "difference × 3"], [left, right, wrist], [left, wrist, "difference × 3"]):
+        expect(captions(page)).to_have_text(shown)
+        page.click("#difference")
+
+
+def test_the_address_holds_the_chosen_elements(visit, robot):
+    page = visit(robot, "#1/7")
+    page.get_by_label("Element of action").fill("joint_c")
+    page.locator("#findings button").last.click()
+    card(page, "goal").get_by_label("Later elements").click()
+    expect(page).to_have_url(re.compile(r"#1/120\?element=action%3A2&element=obs%3A30&page=goal%3A16$"))
+    page.reload()
+    expect(page.locator(".values [aria-pressed=true] .label")).to_have_text(["[2] joint_c", "[30]"])
+    expect(card(page, "obs").locator("path")).to_have_count(1)
+    expect(card(page, "goal")).to_contain_text("16–19 of 20")
+    value(page, "obs", "[30]").click()
+    page.keyboard.press("ArrowDown")
+    expect(page).to_have_url(re.compile(r"#2/0\?element=action%3A2&page=obs%3A16&"))
+    page.evaluate("location.hash = '0?element=obs:39'")
+    expect(page.locator(".values [aria-pressed=true] .label")).to_have_text(["[39]"])
+
+
+def test_healthy_racing_has_no_outliers_and_a_spike_ranks_first(visit, tmp_path):
+    rng = np.random.default_rng(0)
+    # CarRacing's reward is the difference of a running total, so its -0.1 wobbles.
+    totals = np.cumsum(-0.1 + 3.1 * (rng.random((12, 301)) < 0.03), axis=1)
+    episodes = [
+        {"next.reward": np.diff(total), "state": rng.normal(size=(300, 4)), "map": rng.random((300, 32, 64), "f4")}
+        for total in totals
+    ]
+    store = write_store(tmp_path / "s", episodes)
+    page = visit(store)
+    expect(page.locator("#progress")).to_have_text("Checked all 12 episodes")
+    expect(page.locator("#rows td:nth-child(4)")).to_have_text([f"{total[-1] - total[0]:.6g}" for total in totals])
+    expect(page.locator("#rows td:nth-child(6)")).to_have_text(["0"] * 12)
+    expect(page.locator("#trouble")).to_be_hidden()
+
+    episodes[3]["next.reward"][9], episodes[5]["state"][9, 2], episodes[8]["map"][70, 20, 30] = 1e6, -2e6, 3e6
+    episodes[1]["state"] *= 57.3
+    for id in (1, 3, 5, 8):
+        store = store.update(id, episodes[id])
+    button(page, "outliers in 4").click()
+    expect(ids(page)).to_have_text(["8", "5", "3", "1"])
+    ids(page).first.click()
+    button(page, "map[20, 30]: 1 outlier, 3000000 at step 70").click()
+    expect(page).to_have_url(re.compile(r"#8/70\?.*element=map%3A1310"))
+    page.reload()
+    expect(card(page, "map").locator("[aria-pressed=true]")).to_have_text(f"[20, 30]{np.float32(3e6)!s}")
+    assert (
+        "Would delete 4 of 12"
+        in CliRunner().invoke(main, ["delete", str(store.path), "--where", "outliers > 0", "--dry-run"]).output
+    )
+
+
+def test_findings_name_the_worst_and_count_the_rest(visit, tmp_path):
+    rows, goal = np.zeros((40, 30)), np.zeros(20)
+    for element in range(22, 30):
+        rows[:element, element] = np.nan
+    goal[18] = np.inf
+    store = write_store(tmp_path / "s", [{"x": rows}, {"x": rows[30:]}, {"x": rows[30:]}])
+    page = visit(store.set_values("score", {0: 1.0, 1: np.nan}).set_values("goal", {1: goal}), "#0?page=x:0")
+    named = [f"x[{element}]: {element} not finite from step 0" for element in range(29, 24, -1)]
+    expect(page.locator("#findings button")).to_have_text([*named[:4], f"{named[4]}, and 3 more elements"])
+    expect(card(page, "x").locator(".chips button").last).to_have_text("[25] is not finite, and 4 more elements")
+    expect(page.locator("#rows td:nth-child(4)")).to_have_text([str(sum(range(22, 30))), "2", "0"])
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#findings button")).to_have_text(["score: not finite", "goal[18]: not finite"])
+    page.locator("#findings button").last.click()
+    expect(card(page, "goal").locator("[aria-pressed=true]")).to_have_text("[18]inf")
 
 
 def test_nothing_is_cut_off_in_a_narrow_window(visit, robot):

@@ -105,10 +105,16 @@ def test_a_tour(tab, tmp_path):
         tab.click("#mark")
         tab.shows("#mark", "Mark")
         tab.press(" ")
-        tab.shows("#mark, #play, #position", "Marked", "Play", "step 159 / 159")
+        tab.shows("#play, #mark", "Pause", "Mark")
+        tab.shows("#play, #position, #mark", "Play", "step 159 / 159", "Mark")
+        tab.click("#rows input")
+        tab.press(" ")
+        tab.shows("#play", "Pause")
+        tab.shows("#play, #position", "Play", "step 159 / 159")
+        assert shlex.split(tab.value("command.textContent"))[3:] == ["0"]
         tab.value("speed.focus() ?? null")
         tab.press(DOWN, DOWN)
-        tab.shows("#episode, #speed :checked", "Episode 1", "4× · 320 /s")
+        tab.shows("#episode, #speed :checked", "4× · 320 /s", "Episode 1")
         tab.click("#episode")
         for width in (900, 390):
             tab.do("setViewport", viewport={"width": width, "height": 800})

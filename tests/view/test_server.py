@@ -15,13 +15,16 @@ from view.viewer_stores import driving_store, robot_store, serving, write_store
 
 import rolloutstore as rs
 from rolloutstore.view import answers
-from rolloutstore.view.server import Viewer
+from rolloutstore.view.server import _QUESTIONS, Viewer
 
 
-def get(url, route, host=None, method="GET"):
+def get(url, route, host=None, method="GET", token=None):
+    """With the token of `url`, unless another is given."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=30)
+    token = url.partition("?token=")[2] if token is None else token
+    headers = ({"Authorization": f"token {token}"} if token else {}) | ({} if host is None else {"Host": host})
     try:
-        connection.request(method, route, headers={} if host is None else {"Host": host})
+        connection.request(method, route, headers=headers)
         response = connection.getresponse()
         return response.status, response.headers, response.read()
     finally:
@@ -47,6 +50,20 @@ def test_only_loopback_names_are_answered(viewer, route):
     for host in ("other.test", "localhost.other.test", "127.0.0.1.other.test:80", "other.test#localhost", ""):
         assert get(viewer.url, route, host)[0] == 403
     assert get(viewer.url, route, "localhost:9000")[0] == 200
+
+
+@pytest.mark.parametrize("route", ["/", *_QUESTIONS])
+def test_every_route_that_gives_data_needs_the_token(viewer, route):
+    for wrong in ("", "undefined", viewer.token[:-1], viewer.token + "0", "é"):
+        for status, _, body in (
+            get(viewer.url, route, token=wrong),
+            get(viewer.url, f"{route}?{urlencode({'token': wrong})}", token=""),
+        ):
+            assert (status, list(json.loads(body))) == (403, ["error"])
+            assert b"?token=" in body and viewer.token.encode() not in body
+    for status, headers, body in (get(viewer.url, route), get(viewer.url, f"{route}?token={viewer.token}", token="")):
+        assert status in (200, 400)
+        assert viewer.token not in f"{headers}{body}" and "Set-Cookie" not in headers
 
 
 def test_no_route_names_a_file(viewer):
@@ -97,12 +114,15 @@ def test_the_command_serves_until_interrupted(tmp_path):
         "import signal as s; s.signal(s.SIGINT, s.default_int_handler); from rolloutstore.cli.main import main; main()"
     )
     command = [sys.executable, "-c", code, "view", str(driving_store(tmp_path / "s").path)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             url = process.stdout.readline().split()[-3]
             assert json.loads(get(url, "/api/store")[2])["facts"] == ["3 episodes", "57 steps", "obs_first"]
+            for method in ("GET", "POST"):
+                get(url, f"/nowhere?{urlsplit(url).query}", method=method)
         finally:
             process.send_signal(signal.SIGINT)
+        assert process.stdout.read() == ""  # no log of addresses, which hold the token
     assert process.returncode == 0
 
 

@@ -66,6 +66,11 @@ def is_camera(column: Column) -> bool:
     return frame_layout(column) is not None and is_picture(dtype, column.shape[-3:])
 
 
+def columns_of(episode: Contents) -> dict[str, Column]:
+    """Those that this one episode has. It may lack an added one."""
+    return {name: column for name, column in episode.schema.visible.items() if episode.column(name).present[0]}
+
+
 def image_columns(columns: Mapping[str, Column]) -> list[str]:
     """The names of a schema's pictures: the observation first, then colour before grey."""
     layouts = {name: layout for name, column in columns.items() if (layout := frame_layout(column))}

@@ -8,7 +8,7 @@ import numpy as np
 
 from rolloutstore.errors import RolloutStoreError
 from rolloutstore.store.draw.brief import brief
-from rolloutstore.store.draw.frames import data_url, image_columns
+from rolloutstore.store.draw.frames import columns_of, data_url, image_columns
 from rolloutstore.store.draw.sheets import contact_sheet
 from rolloutstore.store.draw.traces import plotted_columns, trace
 from rolloutstore.store.read.contents import Contents
@@ -34,7 +34,7 @@ def store_html(store: Contents) -> str:
 
 
 def episode_html(episode: Contents) -> str:
-    columns = {name: column for name, column in episode.schema.visible.items() if name in episode.entry(0).columns}
+    columns = columns_of(episode)
     plotted, source = plotted_columns(columns)[:_MAX_PLOTS], episode.table()["source"][0].as_py()
     title = f"<b>Episode {episode.ids[0]}</b>: {counted(int(episode.lengths[0]), 'step')}"
     title += f", from {escape(source)}" if source else ""

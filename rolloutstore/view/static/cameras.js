@@ -13,6 +13,7 @@ function sharedPrefix(names) {
 export class Cameras {
   chosen = null; // null for the usual ones
   compares = null;
+  compared = null; // the one or two that were picked while Difference was on. It leaves `chosen` as it is
   enlarged = null; // a position among the panels
 
   constructor({ onChange, onPixel }) {
@@ -20,12 +21,19 @@ export class Cameras {
     new ResizeObserver(() => this.sharpen()).observe(byId("panels"));
   }
 
+  get state() {
+    return { cameras: this.chosen, difference: this.compares, compared: this.compared, enlarged: this.enlarged };
+  }
+
+  // Those that are shown.
   get names() {
-    return this.chosen ?? this.store.cameras;
+    const chosen = this.chosen ?? this.store.cameras;
+    if (!this.difference) return chosen;
+    return this.compared ?? ([1, 2].includes(chosen.length) ? chosen : [chosen[0] ?? this.store.images[0]]);
   }
 
   get difference() {
-    return this.compares ?? this.store.cameras.length === 1;
+    return this.store.images.length > 0 && (this.compares ?? this.store.cameras.length === 1);
   }
 
   // The column of the enlarged panel, if that is a frame of this step.
@@ -34,10 +42,12 @@ export class Cameras {
   }
 
   // Returns the names that the store lacks.
-  use(store, { cameras, difference }) {
-    const unknown = cameras?.filter((name) => !store.images.includes(name)) ?? [];
-    Object.assign(this, { store, chosen: unknown.length ? null : cameras, compares: difference, enlarged: null });
-    if (this.difference && this.names.length > 2) this.compares = false;
+  use(store, { cameras, difference, compared, enlarged }) {
+    const unknown = [...(cameras ?? []), ...(compared ?? [])].filter((name) => !store.images.includes(name));
+    if (unknown.length) cameras = compared = enlarged = null;
+    Object.assign(this, { store, chosen: cameras, compares: difference, compared });
+    if (difference === null && this.difference && cameras && ![1, 2].includes(cameras.length)) this.compares = false;
+    this.enlarged = enlarged < (this.difference ? 3 : this.names.length) ? enlarged : null;
     const names = store.images.length > 1 ? store.images : [];
     const skipped = sharedPrefix(names).length;
     this.buttons = names.map((name) => html("button", { title: name, onclick: () => this.toggle(name) }, name.slice(skipped)));
@@ -49,15 +59,21 @@ export class Cameras {
   }
 
   toggle(name) {
-    this.chosen = this.store.images.filter((other) => this.names.includes(other) !== (other === name));
-    if (this.difference && this.chosen.length > 2) this.compares = false;
+    const names = this.store.images.filter((other) => this.names.includes(other) !== (other === name));
+    if (!this.difference) Object.assign(this, { chosen: names, compared: null });
+    else if (names.length) this.compared = names.length > 2 ? [this.names[0], name] : names;
     this.enlarge(null);
   }
 
   toggleDifference() {
     this.compares = !this.difference;
-    if (this.compares && ![1, 2].includes(this.names.length)) this.chosen = [this.names[0] ?? this.store.images[0]];
     this.enlarge(null);
+  }
+
+  // Enlarges that column's frame, which brings up its values.
+  inspect(name) {
+    if (!this.names.includes(name)) this.toggle(name);
+    this.enlarge(this.names.indexOf(name));
   }
 
   enlarge(position) {

@@ -1,7 +1,7 @@
 // A card shows one array a page of elements at a time: a step column with its plot, a frame or a per-episode array.
 
 import { Chart, legend } from "./charts.js";
-import { grouped, html, resized, setPressed, setText } from "./page.js";
+import { counted, grouped, html, resized, setPressed, setText } from "./page.js";
 
 const NOT_FINITE = ["nan", "inf", "-inf"];
 const WIDEST_VALUE = { float64: 23, float32: 14, int64: 19, uint64: 20, int32: 11, uint32: 10, float16: 10 };
@@ -63,6 +63,17 @@ export class Card {
     return html("span", { class: "pager" }, this.page, this.earlier, this.later, search);
   }
 
+  // What the user has turned to, as the address has it. Null on the first page of all elements.
+  get place() {
+    const isTurned = this.chosen !== null || (this.touched && this.offset > 0);
+    return isTurned ? { name: this.name, element: this.chosen ?? this.offset, isAlone: this.chosen !== null } : null;
+  }
+
+  set place({ element, isAlone }) {
+    if (element >= this.size) return;
+    Object.assign(this, { offset: element - (element % this.pageSize), chosen: isAlone ? element : null, touched: true });
+  }
+
   // To the page of an element. The `chosen` one is plotted alone.
   turnTo(element, chosen, touched = true) {
     if (element < 0 || element >= this.size) return;
@@ -70,7 +81,7 @@ export class Card {
     this.onChange(this);
   }
 
-  show({ values = [], elsewhere = [], error }, offset) {
+  show({ values = [], elsewhere = [], more = 0, error }, offset) {
     const empty = () => html("button", {}, html("span", { class: "label" }), html("span", { class: "value" }));
     resized(this.values, values.length, empty).forEach((button, i) => {
       const element = offset + i;
@@ -82,7 +93,8 @@ export class Card {
       setPressed(button, this.chosen === element);
     });
     resized(this.remarks, elsewhere.length, () => html("button", { class: "bad" })).forEach((button, i) => {
-      setText(button, `${elementLabel(this.column, elsewhere[i])} is not finite`);
+      const rest = more && i === elsewhere.length - 1 ? `, and ${counted(more, "more element")}` : "";
+      setText(button, `${elementLabel(this.column, elsewhere[i])} is not finite${rest}`);
       button.onclick = () => this.turnTo(elsewhere[i], elsewhere[i]);
     });
     if (error) this.fail(error);

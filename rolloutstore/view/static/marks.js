@@ -4,6 +4,7 @@ import { byId, counted, setText } from "./page.js";
 
 export class Marks {
   ids = new Set();
+  paged = new Set(); // those that were marked along with their whole page
 
   constructor(onChange) {
     this.onChange = onChange;
@@ -17,17 +18,17 @@ export class Marks {
   }
 
   get key() {
-    return `marks of ${this.store.uuid}`;
+    return `marks of ${this.store.identity}`;
   }
 
   use(store) {
-    const isSame = store.uuid === this.store?.uuid;
+    let kept = store.identity === this.store?.identity ? this : { ids: [], paged: [] };
     this.store = store;
-    let ids = isSame ? [...this.ids] : [];
     try {
-      ids = JSON.parse(localStorage.getItem(this.key)) ?? ids;
+      kept = JSON.parse(localStorage.getItem(this.key)) ?? kept;
     } catch {} // storage may be switched off
-    this.ids = new Set(ids.filter((id) => Number.isInteger(id) && hasEpisode(store, id)));
+    this.ids = new Set([...kept.ids].filter((id) => hasEpisode(store, id)));
+    this.paged = new Set(kept.paged);
     this.draw();
   }
 
@@ -35,10 +36,18 @@ export class Marks {
     return this.ids.has(id);
   }
 
-  set(ids, marked) {
-    for (const id of ids) this.ids[marked ? "add" : "delete"](id);
+  // Unmarking a page takes back only what marking it added.
+  setPage(ids, marked) {
+    this.set(ids.filter((id) => (marked ? !this.ids.has(id) : this.paged.has(id))), marked, true);
+  }
+
+  set(ids, marked, withPage = false) {
+    for (const id of ids) {
+      this.ids[marked ? "add" : "delete"](id);
+      this.paged[marked && withPage ? "add" : "delete"](id);
+    }
     try {
-      localStorage.setItem(this.key, JSON.stringify([...this.ids]));
+      localStorage.setItem(this.key, JSON.stringify({ ids: [...this.ids], paged: [...this.paged] }));
     } catch {}
     this.draw();
   }

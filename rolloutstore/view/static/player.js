@@ -17,21 +17,23 @@ function drawPairs(list, pairs) {
   });
 }
 
-function describe({ measure, column, step, count, error }, label) {
-  const from = `from step ${grouped(step)}`;
-  return {
-    nonfinite: `${column}${label}: ${grouped(count)} not finite ${from}`,
-    outliers: `${column}${label}: ${counted(count, "outlier")} ${from}`,
-    frozen: `${column}: frozen for ${counted(count, "step")} ${from}`,
-    idle: `${column}: idle for ${counted(count, "step")} ${from}`,
+function describe({ measure, column, step, count, largest, more, error }, label) {
+  const from = step === null ? "" : ` from step ${grouped(step)}`;
+  const text = {
+    nonfinite: `${column}${label}: ${step === null ? "" : `${grouped(count)} `}not finite${from}`,
+    outliers: `${column}${label}: ${counted(count, "outlier")}, ${count > 1 ? "up to " : ""}${largest} at step ${grouped(step ?? 0)}`,
+    frozen: `${column}: frozen for ${counted(count, "step")}${from}`,
+    idle: `${column}: idle for ${counted(count, "step")}${from}`,
     damaged: `${column}: ${error}`,
   }[measure];
+  return more ? `${text}, and ${counted(more, "more element")}` : text;
 }
 
 export class Player {
   playback = null;
   question = new Latest();
-  remembered = new Map(); // the elements that the user chose, which the next episode shows too
+  remembered = new Map(); // by column, the elements that the user chose, which the next episode shows too
+  cards = [];
 
   constructor(onChange) {
     this.onChange = onChange;
@@ -49,7 +51,15 @@ export class Player {
       byId("speed").value = store.fps ?? 30;
     }
     this.store = store;
-    this.remembered.clear();
+  }
+
+  get elements() {
+    return this.cards.map((card) => card.place).filter(Boolean);
+  }
+
+  // For the episode that is opened next.
+  set elements(places) {
+    this.remembered = new Map(places.map((place) => [place.name, place]));
   }
 
   // What was shown stays, dimmed, until the next episode has come.
@@ -88,18 +98,24 @@ export class Player {
   makeCards() {
     const { episode, store, signal } = this;
     const seek = (step) => this.playback?.seek(step);
-    const changed = (card) => {
-      if (card.touched) this.remembered.set(card.name, { offset: card.offset, chosen: card.chosen, touched: true });
-      this.activate(card);
+    const changed = (show) => (card) => {
+      if (card.touched) this.remembered.set(card.name, card.place ?? { element: 0, isAlone: false });
+      this.onChange();
+      show(card);
     };
-    this.plots = episode.plots.map((column) => new PlotCard(column, store.pageElements, changed, episode, seek));
-    this.frames = episode.images.map((column) => new Card(column, store.pageElements, () => this.playback?.update()));
     const load = async (card) => {
       const { name, offset } = card;
       const page = await ask("array", { id: episode.id, name, offset }, signal).catch(({ message }) => ({ error: message }));
       if (offset === card.offset) card.show(page, offset);
     };
-    this.arrays = episode.arrays.map((column) => new Card(column, store.pageElements, load));
+    const [plot, update] = [changed((card) => this.activate(card)), changed(() => this.playback?.update())];
+    this.plots = episode.plots.map((column) => new PlotCard(column, store.pageElements, plot, episode, seek));
+    this.frames = episode.images.map((column) => new Card(column, store.pageElements, update));
+    this.arrays = episode.arrays.map((column) => new Card(column, store.pageElements, changed(load)));
+    // A small matrix has a plot and a frame, and its plot stands for both.
+    const framesAlone = this.frames.filter(({ name }) => !this.plots.some((card) => card.name === name));
+    this.cards = [...this.plots, ...framesAlone, ...this.arrays];
+    for (const card of this.cards) if (this.remembered.has(card.name)) card.place = this.remembered.get(card.name);
     this.arrays.forEach(load);
     this.active = new Set();
     this.reading = Promise.resolve();
@@ -109,7 +125,6 @@ export class Player {
       for (const card of this.plots) if (seen.includes(card.element) && !this.active.has(card)) this.activate(card);
     });
     this.plots.forEach((card, i) => {
-      Object.assign(card, this.remembered.get(card.name));
       if (i < FIRST_PLOTS) this.readPlot(card);
       else this.watcher.observe(card.element);
     });
@@ -197,11 +212,11 @@ export class Player {
     this.findsAgain = this.finding === playback;
     if (!playback || this.findings?.complete || this.findsAgain) return;
     this.finding = playback;
-    const failed = ({ message }) => ({ findings: [{ measure: "damaged", column: "Not checked", error: message }] });
+    const failed = ({ message }) => ({ findings: [{ measure: "damaged", column: "Not checked", step: null, error: message }] });
     this.findings = await ask("findings", { id: this.episode.id }, signal).catch(failed);
     this.finding = null;
     if (this.isLaidOut) this.drawFindings();
-    for (const card of this.plots.filter(({ touched }) => !touched)) {
+    for (const card of this.plots.filter(({ touched, chosen }) => !touched && chosen === null)) {
       const first = this.findings.findings.find(({ column, element }) => column === card.name && element !== null);
       if (first && !card.plotted.includes(first.element)) card.turnTo(first.element, null, false);
     }
@@ -212,12 +227,13 @@ export class Player {
     const findings = this.findings?.findings ?? [];
     resized(byId("findings"), findings.length, () => html("button", { class: "bad" })).forEach((button, i) => {
       const { column, element, step } = findings[i];
-      const card = [...this.plots, ...this.frames].find(({ name }) => name === column);
+      const card = this.cards.find(({ name }) => name === column);
       const hasElement = card && element !== null;
       setText(button, describe(findings[i], hasElement ? elementLabel(card.column, element) : ""));
       button.onclick = () => {
         this.playback?.pause();
-        this.playback?.seek(step ?? 0);
+        if (step !== null) this.playback?.seek(step);
+        if (hasElement && this.frames.includes(card)) this.cameras.inspect(column);
         if (hasElement) card.turnTo(element, card.size > 1 ? element : null, false);
         card?.element.scrollIntoView({ block: "nearest" });
       };

@@ -6,7 +6,9 @@ const PATIENCE_MS = 3000;
 const FIRST_TIMEOUT_MS = 8000;
 const RETRY_MS = 1000;
 const SLOW = "Waiting for the viewer. It is busy, or the connection has stalled.";
-const GONE = "The viewer does not answer. If it has stopped, start `rolloutstore view` again on the same port.";
+const GONE = "The viewer does not answer. If it has stopped, start `rolloutstore view` again and open its address.";
+const REPLACED = "Another viewer now runs on this port. Open the address that it printed, which has a new token.";
+const AUTHORIZATION = `token ${new URLSearchParams(location.search).get("token")}`;
 const never = () => new Promise(() => {});
 
 // Every question names the version of the store that the page shows. The server refuses it if that has passed.
@@ -18,7 +20,7 @@ function complain(question, message) {
   if (message) complaints.set(question, message);
   else complaints.delete(question);
   const messages = [...complaints.values()];
-  setText(byId("connection"), messages.includes(GONE) ? GONE : (messages[0] ?? ""));
+  setText(byId("connection"), [REPLACED, GONE, SLOW].find((worst) => messages.includes(worst)) ?? "");
 }
 
 // Null if there was no answer. A slow store gets twice as long at each try.
@@ -28,8 +30,11 @@ async function attempt(url, signal, question) {
   const timers = [setTimeout(() => complain(question, SLOW), PATIENCE_MS), setTimeout(abort, question.timeout)];
   signal?.addEventListener("abort", abort);
   try {
-    const response = await fetch(url, { signal: request.signal });
-    return { status: response.status, answer: await response.json() };
+    const response = await fetch(url, { signal: request.signal, headers: { Authorization: AUTHORIZATION } });
+    const answer = await response.json();
+    if (response.status !== 403) return { status: response.status, answer };
+    complain(question, REPLACED);
+    return never();
   } catch {
     if (request.signal.aborted && question.mayBeSlow) question.timeout *= 2;
     complain(question, request.signal.aborted ? SLOW : GONE);

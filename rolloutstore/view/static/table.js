@@ -5,6 +5,7 @@ import { byId, counted, grouped, html, resized, setPressed, setText } from "./pa
 import { ask, Latest } from "./server.js";
 
 const TYPING_PAUSE_MS = 150;
+const HELD = "The rows hold still while you point at them. Move off the table to update it.";
 
 export class Table {
   sort = "id";
@@ -15,6 +16,7 @@ export class Table {
   columns = [];
   selected = null;
   loading = false;
+  isRefused = false; // whether the rows are those of an earlier filter, because this one has an error
   question = new Latest();
 
   constructor(marks, { onChoose, onChange }) {
@@ -26,6 +28,8 @@ export class Table {
     };
     byId("previous-page").onclick = () => this.load({ offset: this.offset - this.pageRows });
     byId("next-page").onclick = () => this.load({ offset: this.offset + this.pageRows });
+    byId("table").onmouseleave = () => this.release();
+    byId("table").addEventListener("focusout", () => this.release());
   }
 
   get state() {
@@ -49,26 +53,45 @@ export class Table {
     if (!this.loading) this.load({ offset: this.offset }, true);
   }
 
+  // The user may be aiming at a row, so newer rows wait if they would take its place.
+  mustHold(ids) {
+    const isAimedAt = byId("table").matches(":hover") || byId("table").querySelector("input:focus-visible");
+    return isAimedAt && this.ids.some((id, row) => id !== ids[row]);
+  }
+
+  release() {
+    if (byId("held").textContent) this.update();
+  }
+
   // `place` is an offset, or the id `around` which to show. Returns whether the server understood the filter.
-  async load(place, keepScroll = false) {
+  // `isUnasked` if the store changed or more of it was checked, while the user did nothing.
+  async load(place, isUnasked = false) {
     const { filter, sort, descending } = this.state;
     const query = { ...place, filter, sort, ...(descending && { descending: 1 }), trouble: 1 };
     this.loading = true;
     const page = await ask("episodes", query, this.question.next()).catch((error) => error);
     this.loading = false;
     const failed = page instanceof Error;
+    const isHeld = isUnasked && !failed && this.mustHold(page.ids);
+    setText(byId("held"), isHeld ? HELD : "");
+    if (isHeld) {
+      if (this.isOutdated) this.update();
+      return true;
+    }
+    this.isRefused = failed;
     setText(byId("filter-error"), failed ? page.message : "");
     byId("table").classList.toggle("stale", failed);
     if (failed) {
       setText(byId("filter-note"), "");
       setText(byId("matches"), "The filter is not applied");
+      this.highlight();
       return false;
     }
     if (page.sort !== sort) Object.assign(this, { sort: page.sort, descending: false });
     if (page.matches && !page.ids.length) return this.load({ offset: 0 });
     Object.assign(this, { offset: page.offset, ids: page.ids, matches: page.matches, columns: page.columns });
     this.draw(page);
-    if (!keepScroll) byId("table").scrollTop = 0;
+    if (!isUnasked) byId("table").scrollTop = 0;
     if ("around" in place) this.reveal();
     if (this.isOutdated) this.update();
     return true;
@@ -76,10 +99,9 @@ export class Table {
 
   draw({ rows, histograms, measures, doubts, undecided }) {
     const measureOf = new Map(measures.map((measure) => [measure.name, measure]));
-    // A column of nothing but False is left out.
     const shown = this.columns
       .map((column, at) => ({ ...column, at, ...measureOf.get(column.name) }))
-      .filter(({ name, filter, count }) => count || !filter?.endsWith("true") || name === this.sort);
+      .filter(({ name, hidden }) => !hidden || name === this.sort);
     this.drawHeads(shown);
     resized(byId("rows"), rows.length, (row) => this.emptyRow(row)).forEach((line, row) => {
       line.firstChild.firstChild.setAttribute("aria-label", `Mark episode ${this.ids[row]}`);
@@ -93,7 +115,7 @@ export class Table {
       cells[0].classList.toggle("bad", line.querySelector(".bad") !== null);
     });
     byId("histograms").replaceChildren(...histograms.map(histogram));
-    this.drawTrouble(measures.filter(({ count }) => count));
+    this.drawTrouble(measures.filter(({ count, filter }) => count && filter));
     const unknown = `${counted(undecided, "episode")} left out: a value is missing or not checked yet.`;
     setText(byId("filter-note"), [...doubts, ...(undecided ? [unknown] : [])].join("\n"));
     const end = this.offset + rows.length;
@@ -105,7 +127,7 @@ export class Table {
   }
 
   drawHeads(shown) {
-    const markPage = (event) => this.marks.set(this.ids, event.target.checked);
+    const markPage = (event) => this.marks.setPage(this.ids, event.target.checked);
     const box = () => html("input", { type: "checkbox", "aria-label": "Mark this page", onchange: markPage });
     const [, ...heads] = resized(byId("heads"), shown.length + 1, (i) => html("th", {}, i ? html("button", {}) : box()));
     shown.forEach(({ name, sortable, numeric, meaning, least }, i) => {
@@ -119,9 +141,9 @@ export class Table {
 
   drawTrouble(found) {
     resized(byId("trouble"), found.length, () => html("button", { class: "bad" })).forEach((button, i) => {
-      const { name, filter, count, meaning } = found[i];
+      const { name, filter, sort, count, meaning } = found[i];
       const isShown = this.state.filter === filter;
-      button.onclick = () => this.arrange({ filter: isShown ? "" : filter, sort: isShown ? "id" : name, descending: !isShown });
+      button.onclick = () => this.arrange({ filter: isShown ? "" : filter, sort: isShown ? "id" : sort, descending: !isShown });
       button.title = `${meaning}: ${filter}`;
       setText(button, `${name} in ${grouped(count)}`);
       setPressed(button, isShown);
@@ -129,7 +151,9 @@ export class Table {
   }
 
   emptyRow(row) {
-    const box = html("input", { type: "checkbox", onchange: () => this.marks.set([this.ids[row]], box.checked) });
+    // Tab passes over these boxes: ↑, ↓ and M do their work.
+    const onchange = () => this.marks.set([this.ids[row]], box.checked);
+    const box = html("input", { type: "checkbox", tabindex: -1, onchange });
     const onclick = (event) => event.target === box || this.onChoose(this.ids[row]);
     return html("tr", { onclick }, html("td", {}, box));
   }
@@ -140,7 +164,9 @@ export class Table {
       line.firstChild.firstChild.checked = this.marks.has(this.ids[row]);
     });
     const all = byId("heads").querySelector("input");
-    if (all) all.checked = this.ids.length > 0 && this.ids.every((id) => this.marks.has(id));
+    if (!all) return;
+    all.checked = this.ids.length > 0 && this.ids.every((id) => this.marks.has(id));
+    all.disabled = this.isRefused || (all.checked && !this.ids.some((id) => this.marks.paged.has(id)));
   }
 
   select(id) {

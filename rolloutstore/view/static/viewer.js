@@ -1,6 +1,7 @@
 // Joins the table, the player, the address and the keys, and follows the store as it changes.
 
 import { flushAddress, pushAddress, readAddress, writeAddress } from "./address.js";
+import { listenToKeys } from "./keys.js";
 import { hasEpisode, Marks } from "./marks.js";
 import { byId, html, setPressed, setText, showError, sleep } from "./page.js";
 import { Player } from "./player.js";
@@ -28,8 +29,7 @@ const survey = new Survey({
 });
 
 function state(step) {
-  const { chosen: cameras, compares: difference } = player.cameras;
-  return { id: table.selected, step, cameras, difference, ...table.state };
+  return { id: table.selected, step, ...player.cameras.state, elements: player.elements, ...table.state };
 }
 
 function remember() {
@@ -44,22 +44,24 @@ function choose(id) {
   drawMarks();
 }
 
-async function followAddress() {
-  let address = { id: null, cameras: null, difference: null, filter: "", sort: "id", descending: false };
+// `isUnasked` if it is read again because the store has changed.
+async function followAddress(isUnasked = false) {
+  let address = readAddress("");
   let error = null;
   try {
-    address = readAddress();
+    address = readAddress(location.hash.slice(1));
   } catch (malformed) {
     error = malformed;
   }
   const unknown = player.cameras.use(store, address);
   if (unknown.length) tell(`There is no camera named ${unknown.join(", ")}, so the usual ones are shown.`);
+  player.elements = address.elements;
   table.state = address;
   table.select(address.id);
   drawMarks();
   if (address.id !== null) {
     player.open(address.id, address.step);
-    return table.load({ around: address.id });
+    return table.load(isUnasked ? { offset: table.offset } : { around: address.id }, isUnasked);
   }
   player.close(error);
   await table.load({ offset: 0 });
@@ -78,7 +80,7 @@ function drawMarks() {
 }
 
 function toggleMark() {
-  if (player.playback) marks.set([table.selected], !marks.has(table.selected));
+  if (table.ids.includes(table.selected) || player.playback) marks.set([table.selected], !marks.has(table.selected));
 }
 
 function drawNotices() {
@@ -107,9 +109,10 @@ async function followStore(anew) {
   drawNotices();
   marks.use(store);
   flushAddress();
-  if (before && before.uuid !== store.uuid) {
+  const isSame = before?.identity === store.identity;
+  if (before && !isSame) {
     tell(`This address now serves another store, in place of ${before.name}.`);
-    history.replaceState(null, "", location.pathname);
+    history.replaceState(null, "", location.pathname + location.search);
     survey.asked.clear();
     byId("player").hidden = true;
   } else if (before?.ids.length && before.version !== store.version) {
@@ -117,7 +120,7 @@ async function followStore(anew) {
   }
   if (anew || !before?.ids.length || before.version !== store.version) {
     player.use(store);
-    followAddress();
+    followAddress(isSame && table.ids.length > 0);
   } else {
     table.update();
     if (player.playback && !hasEpisode(store, table.selected)) player.open(table.selected, 0);
@@ -168,22 +171,7 @@ const KEYS = new Map([
   ["/", () => byId("filter").focus()],
 ]);
 
-// A control that has the focus keeps the keys that mean something to it.
-function belongsTo(control, key) {
-  if (control.matches("select, input[type=search], input[type=text]")) return true;
-  if (control.matches("input[type=range]")) return key === "ArrowUp" || key === "ArrowDown";
-  return control.matches("button, input") && key === " ";
-}
-
-document.onkeydown = (event) => {
-  const { target, key } = event;
-  if (target.matches("input[type=search], input[type=text]") && key === "Enter") target.blur();
-  if (target.matches("select, input[type=text]") && key === "Escape") target.blur();
-  if (belongsTo(target, key) || !KEYS.has(key) || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  KEYS.get(key)(event.shiftKey ? 10 : 1);
-};
-byId("scrubber").onpointerup = (event) => event.target.blur();
+listenToKeys(KEYS);
 byId("mark").onclick = toggleMark;
 window.onhashchange = () => store && followAddress();
 server.onChange = () => {
