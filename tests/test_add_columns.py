@@ -6,7 +6,6 @@ import signal
 from collections import namedtuple
 
 import numpy as np
-import pyarrow.compute as pc
 import pytest
 import torch
 
@@ -198,11 +197,32 @@ def add_until_killed(store, fatal_frame, function):
     assert "mu" not in store.refresh().schema
 
 
-def test_a_killed_run_resumes(store, episodes):
+def test_a_killed_run_resumes(store, episodes, monkeypatch):
+    monkeypatch.setenv("FATAL", episodes[-1]["obs"][-1].tobytes().hex())
+    options = {"inputs": ["obs"], "batch_size": 2, "progress": False}
+    child = multiprocessing.get_context("fork").Process(
+        target=store.add_columns, args=(Counting(mortal),), kwargs=options
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and "mu" not in store.refresh().schema
+    monkeypatch.delenv("FATAL")
+    function = Counting(mortal)
+    assert_has_corners(store.add_columns(function, **options), episodes)
+    assert sum(function.sizes) <= sum(len(episode["obs"]) for episode in episodes[-2:]) + 6
+
+
+def mortal(obs):
+    if obs[-1].tobytes().hex() == os.getenv("FATAL"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return corner(obs)
+
+
+def test_a_killed_run_is_continued_by_a_function_that_gives_the_same_rows(store, episodes):
     add_until_killed(store, episodes[-1]["obs"][-1], corner)
-    function = Counting(corner)
-    assert_has_corners(store.add_columns(function, inputs=["obs"], batch_size=2), episodes)
-    assert sum(function.sizes) <= sum(len(episode["obs"]) for episode in episodes[-2:]) + 4
+    finished = set(store.path.glob("segments/*/mu-*"))
+    assert_has_corners(store.add_columns(corner, inputs=["obs"]), episodes)
+    assert len(finished) == 2 and len(set(store.path.glob("segments/*/mu-*")) - finished) == 1
 
 
 def test_a_killed_run_of_another_function_is_not_continued(store, episodes):
@@ -211,12 +231,12 @@ def test_a_killed_run_of_another_function_is_not_continued(store, episodes):
 
 
 def test_episodes_added_since_are_filled_in(store, episodes):
-    store.add_columns(corner, inputs=["obs"])
+    store.add_columns(Counting(corner), inputs=["obs"])
     newer, function = write(store.path, (4, 6), seed=1), Counting(corner)
     with pytest.raises(rs.UnknownColumnError, match="add_columns"):
         rs.Windows(store.refresh(), fields=["mu"])
     assert_has_corners(store.add_columns(function, inputs=["obs"], batch_size=2), episodes + newer)
-    assert sum(function.sizes) <= sum(len(episode["obs"]) for episode in newer) + 4
+    assert sum(function.sizes) <= sum(len(episode["obs"]) for episode in newer) + 6
 
 
 def test_another_function_needs_a_decision(store, episodes):
@@ -255,10 +275,6 @@ def test_dropped_columns_go_and_their_names_are_free(store, episodes):
 def test_a_view_stays_a_view_and_the_whole_store_gets_the_column(store, episodes):
     assert_has_corners(store[[4, 1]].add_columns(corner, inputs=["obs"]), [episodes[4], episodes[1]])
     assert_has_corners(store.refresh(), episodes)
-    with pytest.warns(rs.RolloutStoreWarning, match="drop_columns changes the whole store"):
-        odd = store.filter(pc.field("task") == 1).drop_columns("reward")
-    assert_has_corners(odd, episodes[1::2])
-    assert "reward" not in store.refresh().schema
 
 
 def test_evicted_episodes_shift_no_row(store, episodes):

@@ -98,9 +98,8 @@ def test_a_rerun_fills_keeps_or_replaces():
     assert np.array_equal([episode["score"] for episode in rs.open("s")], [score / 2] * 3)
 
 
-@pytest.mark.filterwarnings("always::rolloutstore.RolloutStoreWarning")
-def test_a_model_without_weights_is_pointed_out():
-    assert "untrained" in encode("encode_model:VAE.encoder --arg size=2 --scale 1 --channels-first -o mu")
+def test_a_model_with_random_weights_is_refused():
+    assert "random weights" in encode("encode_model:VAE.encoder --arg size=2 --scale 1 --channels-first -o mu", 1)
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,20 @@ def test_a_store_of_format_version_2_opens_whole_and_takes_more(tmp_path, kernel
     with rs.Writer(store.path) as writer:
         writer.add(store[0], history={"obs": store[0].history("obs")})
     assert same_bits(store.refresh().by_id(8)["obs"], version_1_episode(0)["obs"][2:])
+
+
+def test_a_store_of_format_version_3_opens_whole_and_takes_more(tmp_path):
+    """Episode 1 was deleted and compacted away, and 4 deleted only. `reward` was replaced before 5 came, the action
+    of 2 was updated after `twice` was computed from it, and `task` was renamed."""
+    store = rs.open(shutil.copytree(DATA / "version-3.rollouts", tmp_path / "s"))
+    store.verify()
+    assert store.episodes.select(["id", "job"]).to_pydict() == {"id": [0, 2, 3, 5], "job": ["reach"] * 4}
+    for episode in store:
+        want = version_1_episode(episode.id)
+        want |= {"twice": 2 * want["action"], "reward": -want["reward"], "obs": want["obs"][2:]}
+        want["action"] *= -1 if episode.id == 2 else 1
+        lacking = {2: {"twice"}, 5: {"twice", "reward"}}.get(episode.id, set())
+        assert set(episode) == want.keys() - lacking and list(episode["note"]) == list(want.pop("note"))
+        assert all(same_bits(episode[name], want[name]) for name in want.keys() - lacking)
+    store = store.add_columns(lambda r: {"reward": -r}, inputs=["reward"], replace=False, progress=False)
+    assert store.by_id(5)["reward"][0] == -0.5

@@ -50,6 +50,7 @@ class Manifest:
     attachments: Mapping[str, SideFile] = field(default_factory=dict)
     edited_at: float = 0.0  # the Unix time at which rows were last deleted, updated or renamed
     splits: tuple[str, ...] = ()  # those that chose its episodes, if it is a saved view
+    reordered: bool = False  # whether a copy has given episodes other neighbours than they were recorded with
     pages: tuple[Page, ...] = field(default=(), compare=False)  # as they were read or written
 
     @property
@@ -178,6 +179,7 @@ def _from_document(files: Files, document: Document, last: Manifest | None, salv
         document.attachments,
         document.edited_at,
         document.splits,
+        document.reordered,
         pages,
     )
 
@@ -211,6 +213,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         tuple(page.listed for page in manifest.pages),
         manifest.edited_at,
         manifest.splits,
+        manifest.reordered,
     )
     return documents.seal(documents.to_json(document))
 

@@ -75,6 +75,7 @@ class Document(_Header):
     pages: tuple[SideFile, ...] = ()
     edited_at: float = 0.0
     splits: tuple[str, ...] = ()
+    reordered: bool = False
 
 
 def to_json(value: object) -> bytes:

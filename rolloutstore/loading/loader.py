@@ -97,7 +97,8 @@ class Loader:
         self._asked_epoch: int | None = None  # by set_epoch, for the next pass
         # Which of "set_epoch" and "iter" have yet to be called after resuming, and so keep the position.
         self._resuming: set[str] = set()
-        self._passes = self._jumps = 0  # how often a pass began, and how often seek or a state moved the position
+        self._jumps = 0  # how often seek or a state has moved the position
+        self._latest_pass: object = None  # whichever last moved it otherwise
         self._fetched_early = 0  # batches that Lightning has taken, but not trained on
         # The prefetcher whose batches follow on from the position. Any other is out of date.
         self._current: Prefetcher | None = None
@@ -171,7 +172,7 @@ class Loader:
             check_alone()
         resumes = "iter" in self._resuming
         self._resuming = self._resuming - {"iter"} if resumes else set()
-        self._passes, self._fetched_early = self._passes + 1, int(self._is_endless and trainers.is_fetching_early())
+        self._latest_pass, self._fetched_early = None, int(self._is_endless and trainers.is_fetching_early())
         restarts = self._restarts and not resumes
         if self._asked_epoch is not None:
             self._move_to(self._asked_epoch, 0)
@@ -196,14 +197,14 @@ class Loader:
             ahead or self._schedule, self._output, self._buffers, threads, self._prefetch, self._epoch, self._position
         )
         schedule, epoch, transform = self._schedule, self._epoch, self._transform
-        end, jumps = schedule.batches_in(epoch), self._jumps
+        end, jumps, this_pass = schedule.batches_in(epoch), self._jumps, object()
         try:
             while prefetcher.is_ours and (batches := prefetcher.take()):
                 for batch in batches:
                     if transform is not None:
                         batch = self._transformed(batch, transform)
                     position = self._position = self._position + 1
-                    passes = self._passes
+                    self._latest_pass = this_pass
                     if position == end:
                         self._next_epoch()
                         with trainers.last_batch(schedule.real_in_last_batch(epoch)):
@@ -211,10 +212,11 @@ class Loader:
                     else:
                         yield batch
                     if self._current is not prefetcher:
-                        if self._passes == passes or self._jumps != jumps or not self._restarts:
+                        if self._latest_pass is this_pass or self._jumps != jumps or not self._restarts:
                             return
                         # Another pass has run inside this one, which goes on as if it had not.
                         self._move_to(epoch, position)
+                        self._latest_pass = this_pass
                         if self._schedule is not schedule:
                             return
                         self._current = prefetcher
@@ -291,7 +293,8 @@ class Loader:
         self._resume_at(*place)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_current": None}  # threads do not travel
+        # Threads do not travel, but a copy of a running Loader goes on with its pass.
+        return {**vars(self), "_current": None, "_resuming": self._resuming | ({"iter"} if self._current else set())}
 
     def __repr__(self) -> str:
         place = f"batch {self._position} of epoch {self._epoch}"

@@ -1,6 +1,6 @@
 """Encodes frames as video that is quick to read at random."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -84,21 +84,28 @@ class VideoEncoder(_Clip):
         return VideoRows(self.track(), np.arange(self.count), row_shape=self._row_shape, settings={"crf": self._crf})
 
 
-def encode_exactly(rows: VideoRows) -> VideoRows | None:
-    """A lossless clip of these frames alone. None if it would not give the very same pixels."""
-    av, packets = library("av"), np.empty(len(rows), np.int64)
+def encode_exactly(pieces: Sequence[VideoRows]) -> VideoRows | None:
+    """One lossless clip of these frames alone. None if it would not give the very same pixels."""
+    av, first, packets = library("av"), pieces[0], []
     try:
-        clip = _Clip(structs.replace(rows.stream, header=b""), {"qp": "0"})
-        for frame, places in decode_frames(rows.track, rows.packets):
-            packets[places] = clip.count
-            frame.pict_type = av.video.frame.PictureType.NONE  # or the encoder would copy the old type
-            clip.add_frame(frame)
-        settings = {"bgr": rows.settings["bgr"]} if rows.is_swapped else {}
-        exact = VideoRows(clip.track(), packets, row_shape=rows.shape[1:], settings=settings)
+        clip = _Clip(structs.replace(first.stream, header=b""), {"qp": "0"})
+        for rows in pieces:
+            packets.append(np.empty(len(rows), np.int64))
+            for frame, places in decode_frames(rows.track, rows.packets):
+                packets[-1][places] = clip.count
+                frame.pict_type = av.video.frame.PictureType.NONE  # or the encoder would copy the old type
+                clip.add_frame(frame)
+        settings = {"bgr": first.settings["bgr"]} if first.is_swapped else {}
+        exact = VideoRows(clip.track(), np.concatenate(packets), row_shape=first.shape[1:], settings=settings)
     except av.FFmpegError:  # a pixel format that x264 lacks
         return None
-    parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(rows), _COMPARED_AT_ONCE))
-    return exact if all(np.array_equal(exact[part], rows[part]) for part in parts) else None
+    done = 0
+    for rows in pieces:
+        copy, done = exact.span(done, done + len(rows)), done + len(rows)
+        parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(rows), _COMPARED_AT_ONCE))
+        if not all(np.array_equal(copy[part], rows[part]) for part in parts):
+            return None
+    return exact
 
 
 def encode_video(pieces: Iterable[Pixels], crf: int = DEFAULT_CRF) -> VideoRows:

@@ -98,3 +98,8 @@ def test_an_update_leaves_none_of_the_old_frames(store):
     store = rs.compact(store.update(1, obs=frames[1]), grace=0)
     np.testing.assert_array_equal([episode["obs"][:] for episode in store], frames)
     assert numbers_in_files(store) == numbers_of([0, 2, 3])
+
+
+def test_a_reordered_copy_loses_the_frames_of_a_former_neighbour(store, tmp_path):
+    copy = store[[3, 2, 0, 1]].save(tmp_path / "copy")
+    assert numbers_in_files(rs.compact(copy.delete(3), grace=0)) == numbers_of([0, 2, 3])

@@ -93,14 +93,17 @@ def test_stores_that_do_not_fit_are_refused(tmp_path, change, options, message):
     assert names(tmp_path) == ["a", "b"]
 
 
-def test_what_a_merge_cannot_keep_is_said(tmp_path):
+def test_a_merge_says_nothing_false_of_its_episodes(tmp_path):
     first = write(tmp_path / "a", usual_episodes())
     second = write(tmp_path / "b", usual_episodes(), alignment=None, attrs={"env": "Other"})
-    with pytest.warns(rs.RolloutStoreWarning) as caught:
-        merged = rs.merge([first, second], tmp_path / "c")
-    assert (merged.alignment, merged.attrs) == (None, ATTRS)
-    assert "alignment" in str(caught[0].message)
-    assert "['env']" in str(caught[1].message)
+    with pytest.raises(rs.SchemaError, match="alignment='obs_first'"):
+        rs.merge([first, second], tmp_path / "c")
+    merged = rs.merge([first, second], tmp_path / "c", alignment="obs_first")
+    assert merged.alignment == "obs_first" and "env" not in merged.attrs
+    assert merged.attrs["merged_attrs"] == [{"env": ATTRS["env"]}, {"env": "Other"}]
+    named = [store.set_attrs(names={"action": order}) for store, order in ((first, ["x", "y"]), (second, ["y", "x"]))]
+    with pytest.raises(rs.SchemaError, match="elements of 'action'"):
+        rs.merge(named, tmp_path / "d", alignment="obs_first")
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -13,10 +13,10 @@ from faults.fault_data import SCALE, add, add_columns, check_episode, contents, 
 from faults.fault_disk import intercepted, read_tree, write_tree
 
 import rolloutstore as rs
+from rolloutstore import repair
 from rolloutstore.cli.main import main
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.kernel import backend
-from rolloutstore.store.maintain.repair import repair
 from rolloutstore.store.write import garbage
 from rolloutstore.store.write.transaction import transaction
 
@@ -109,7 +109,7 @@ def test_a_repair_of_each_file_keeps_the_rest_and_deletes_nothing(sound, tmp_pat
         garbage.collect(path, 0)
 
         assert [damage.file for damage in report.damage] == [str(name)]
-        assert report.lost_episodes == ([range(owner, owner + 1)] if needed else [])
+        assert report.lost_episodes == ([owner] if needed else [])
         assert damaged is None or (report.folder / name).read_bytes() == damaged
         if needed:
             kept = set(files_of(report.folder / name.parts[0] / name.parts[1]))

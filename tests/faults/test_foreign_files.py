@@ -10,8 +10,8 @@ from faults.fault_data import add_columns, contents, files_of, write
 from faults.fault_disk import read_tree
 
 import rolloutstore as rs
+from rolloutstore import repair
 from rolloutstore.store import compaction
-from rolloutstore.store.maintain.repair import repair
 from rolloutstore.store.write import garbage
 
 

@@ -7,11 +7,11 @@ import pytest
 from faults.fault_data import add_columns, contents, files_of, flip, keys_of, leftovers, write
 
 import rolloutstore as rs
+from rolloutstore import repair
 from rolloutstore.format import disk, manifest, manifest_document, pages
 from rolloutstore.store import compaction
 from rolloutstore.store import writer as writer_module
 from rolloutstore.store.maintain import column_job
-from rolloutstore.store.maintain.repair import repair
 from rolloutstore.store.write import garbage
 
 

@@ -156,9 +156,9 @@ def test_a_change_during_a_merge_is_kept(path, monkeypatch, meanwhile):
         "drop a column": (lambda: rs.open(path).drop_columns("note"), [0, 1, 2, 3]),
     }[meanwhile]
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         monkeypatch.undo()
-        staged = rewrite(*arguments)
+        staged = rewrite(*arguments, **options)
         change()
         return staged
 
@@ -277,15 +277,31 @@ def test_a_writer_that_is_open_when_python_exits_commits_quietly(path):
     assert rs.open(path)[0]["x"][:].tolist() == [1, 2] and not leftovers(path)
 
 
-def test_a_writer_that_is_dropped_unclosed_says_what_it_lost(path):
+def test_a_writer_that_is_dropped_unclosed_commits(path):
     writer = rs.Writer(path)
     add(writer, 0)
     with pytest.raises(rs.ArgumentError, match="open one in each process"):
         copy.copy(writer)
-    with pytest.warns(rs.RolloutStoreWarning, match="never closed"):
-        del writer
-        gc.collect()
-    assert not leftovers(path)
+    writer.cycle = writer
+    del writer
+    gc.collect()
+    assert contents(rs.open(path)) == {0: (0, None)} and not leftovers(path)
+
+
+@pytest.mark.parametrize(("edited", "rewrites"), [(3, 1), (0, 2)], ids=["elsewhere", "in the merge"])
+def test_edits_do_not_starve_a_merge(path, monkeypatch, edited, rewrites):
+    write(write(path, [[0], [1], [2]], codec="zstd"), [[3]], codec="raw")
+    rewrite, calls = compaction.rewrite, []
+
+    def while_editing(*arguments, **options):
+        calls.append(rewrite(*arguments, **options))
+        if len(calls) == 1:
+            rs.open(path).set_values("label", {edited: 1})
+        return calls[-1]
+
+    monkeypatch.setattr(compaction, "rewrite", while_editing)
+    assert rs.compact(path, grace=0).by_id(edited).meta["label"] == 1
+    assert len(calls) == rewrites and len(list((path / "segments").iterdir())) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

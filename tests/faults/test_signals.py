@@ -125,3 +125,33 @@ def test_timers_and_ctrl_c_still_interrupt(tmp_path):
                 add(writer, 0)
         add(writer, 1)
     assert keys_of(rs.open(tmp_path / "s")) == [1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+def test_ctrl_c_at_any_line_of_locking_leaves_no_lock(tmp_path):
+    """A child that was forked without Python's knowledge has the lock's file too, so closing is not enough."""
+    path = write(tmp_path / "s", [[0]])
+    for moment in itertools.count():
+        lines, copies = itertools.count(), []
+
+        def interrupt(frame, event, _, moment=moment, lines=lines, copies=copies):
+            if not frame.f_code.co_filename.endswith("platform.py") or frame.f_code.co_name not in ("acquire", "_lock"):
+                return None
+            if event in ("line", "return") and next(lines) == moment:
+                copies.append(os.dup(frame.f_locals.get("descriptor") or frame.f_locals["self"]._descriptor))
+                raise KeyboardInterrupt
+            return interrupt
+
+        store = rs.open(path)
+        sys.settrace(interrupt)
+        try:
+            store.set_attrs(moment=moment)
+            break
+        except KeyboardInterrupt:
+            sys.settrace(None)
+            with open(path / "store.lock", "w") as file:
+                os.lockf(file.fileno(), os.F_TLOCK, 0)
+            os.close(*copies)
+        finally:
+            sys.settrace(None)
+    assert moment > 5

@@ -73,6 +73,7 @@ FIELDS = {
     "obs": rs.Field("obs", stack=3),
     "early": rs.Field("action", pad_to=4, offset=-2, rows=2, every=2),
     "next": rs.Next("obs", 30),
+    "sooner": rs.Next("obs", 5),
     "return": rs.NStep("reward", 5, 0.9),
     "goal": rs.Goal("obs"),
 }

@@ -90,7 +90,10 @@ def test_every_window_has_a_step_to_learn(make, options, starts):
 
 def test_a_mix_of_two_alignments_needs_an_offset(make):
     steps = np.arange(9)
-    early, late = make("a", "obs_first", obs=steps, action=steps), make("b", "action_first", obs=steps, action=steps - 1)
+    early, late = (
+        make("a", "obs_first", obs=steps, action=steps),
+        make("b", "action_first", obs=steps, action=steps - 1),
+    )
     with pytest.raises(rs.ArgumentError, match=r"Field\('action', offset=1\)"):
         rs.Mix({"a": rs.Windows(early), "b": rs.Windows(late)})
     assert rs.Mix({"a": rs.Windows(early, fields=["obs"]), "b": rs.Windows(late, fields=["obs"])}).sources

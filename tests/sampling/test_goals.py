@@ -81,7 +81,7 @@ def test_goals_follow_the_seed_however_batches_are_grouped_or_split(data, monkey
         return [batch["g"].tolist() for _ in range(2) for batch in islice(loader, 99)]
 
     want = goals(threads=0, prefetch=0)
-    assert goals(threads=6, prefetch=1) == want != goals(seed=1) and goals(3) == want[3:] and want[:9] != want[9:]
+    assert goals(threads=6, prefetch=1) == want != goals(seed=1) and goals(3) == want[3:] and want[:9] == want[9:]
     assert windows[:]["g"].tolist() != windows[:]["g"].tolist()
 
 

@@ -66,26 +66,6 @@ def test_an_action_first_store_keeps_its_last_transitions(store_of, n, terminate
         assert flat(whole, "next", "_mask/next") == [[*want[0], 0], [True] * 5 + [False]]
 
 
-def test_rewards_of_one_element_keep_their_shape_with_a_warning(store_of):
-    with pytest.warns(rs.RolloutStoreWarning, match="broadcast"):
-        windows = rs.Windows(store_of({"reward": np.ones((3, 1))}), fields={"r": rs.NStep("reward", 1, 1)})
-    assert (windows[:]["r"].shape, windows[:]["r/discount"].shape) == ((3, 1, 1), (3, 1))
-
-
-def test_start_at_says_that_a_float_mask_marks_every_row(store_of):
-    store = store_of({"mask": [1.0, 0, 1], "state": [1, np.nan, 0]})
-    with pytest.warns(rs.RolloutStoreWarning, match="bool column"):
-        assert len(rs.Windows(store, start_at="mask")) == 3
-    assert flat(rs.Windows(store, start_at="state")[:], "_start") == [[0, 2]]
-
-
-def test_windows_without_a_learning_step_are_counted_and_the_advice_removes_them(store_of):
-    store, shape = store_of({"h": np.arange(12) % 2 == 0}), {"burn_in": 4, "lookahead": 2, "start_at": "h"}
-    with pytest.warns(rs.RolloutStoreWarning, match=r"2 windows have no learning step.*pad=\(0, 6\)"):
-        every = rs.Windows(store, 5, pad=True, **shape)[:]
-    assert flat(rs.Windows(store, 5, pad=(0, 6), **shape)[:], "_start")[0] == [*every["_start"][every["_learn"].any(1)]]
-
-
 def test_collate_pads_as_a_batch_is_padded(store_of):
     store = store_of({"x": [1, 2], "say": ["a", "bb"]}, {"x": [3, 4, 5], "say": ["c", "d", "e"]})
     fields = {"label": rs.Field("x", fill=-100), "held": rs.Field("x", fill="edge"), "x": "x", "say": "say"}

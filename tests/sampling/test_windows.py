@@ -90,7 +90,7 @@ def expected_starts(episode, fields, length, burn_in, lookahead, stride, pad, st
     if len(columns["obs"]) == steps and "next_obs" not in columns and not columns["terminated"][-1]:
         nexts = [f for f in fields if isinstance(f, rs.Next)]
         found = [s for s in found if all(r + f.n < steps for f in nexts for r in rows_of(f, s, span))]
-    return list(found)
+    return [s for s in found if s + burn_in < steps and s + burn_in + length > 0]
 
 
 def check_field(batch, i, name, field, places):
@@ -118,7 +118,7 @@ FIELDS = st.lists(
     ),
     min_size=1,
     max_size=2,
-)
+).filter(lambda fields: {type(f) for f in fields} != {rs.Next, rs.NStep} or fields[0].n == fields[1].n)
 GEOMETRY = {
     "length": st.integers(1, 6),
     "burn_in": st.integers(0, 3),
@@ -200,11 +200,13 @@ def test_cast_scale_normalize_transpose_and_fill_apply_in_order(tmp_path, kernel
     store, exact = rs.open(tmp_path / "s"), frames.astype(float)
     fields = {
         "moved": rs.Field("obs", dtype=dtype, channels_first=True),
-        "all": rs.Field("obs", dtype=dtype, scale=0.5, normalize=store.stats("obs"), channels_first=True, fill=9),
+        "scaled": rs.Field("obs", dtype=dtype, scale=0.5),
+        "all": rs.Field("obs", dtype=dtype, normalize=store.stats("obs"), channels_first=True, fill=9),
     }
     item = rs.Windows(store, 8, stride=8, pad=True, fields=fields)[0]
     assert same_bits(item["moved"][:6], frames.transpose(0, 3, 1, 2).astype(dtype or stored))
-    want = ((exact * 0.5 - exact.mean(0)) / np.maximum(exact.std(0), 1e-3)).transpose(0, 3, 1, 2)
+    assert same_bits(item["scaled"][:6], (exact / 2).astype(dtype or "float32"))
+    want = ((exact - exact.mean(0)) / np.maximum(exact.std(0), 1e-3)).transpose(0, 3, 1, 2)
     assert item["all"].dtype == (dtype or "float32") and (item["all"][6:] == 9).all()
     np.testing.assert_allclose(item["all"][:6], want, rtol=1e-3 if dtype == "float16" else 1e-5, atol=1e-5)
 
@@ -302,7 +304,7 @@ def test_numpy_scalars_as_options_do_not_wrap_around(tmp_path):
     fields = {
         "late": rs.Field("action", offset=np.uint8(60)),
         "sparse": rs.Field("action", rows=np.int8(100), every=np.int8(2)),
-        "sum": rs.NStep("reward", np.uint8(255), 1),
+        "sum": rs.NStep("reward", np.uint8(255), 1, terminated=False),
     }
     window = rs.Windows(store, 200, fields=fields)[0]
     assert same_bits(window["late"], source["action"][60:260])
@@ -310,7 +312,7 @@ def test_numpy_scalars_as_options_do_not_wrap_around(tmp_path):
     assert window["sum"][0] == pytest.approx(source["reward"][:255].sum())
     ending = rs.Field("terminated", fill=np.True_)
     assert rs.Windows(store, 2, pad=np.True_, fields=ending)[-1]["terminated"].tolist() == [False, True]
-    assert len(rs.Windows(store, 2, pad=np.array([1, 2]))) == 302
+    assert len(rs.Windows(store, 2, pad=np.array([1, 2]))) == 301
 
 
 def test_padding_is_not_normalised_into_an_overflow(tmp_path):

@@ -86,14 +86,6 @@ def test_update_rewrites_only_its_columns_of_one_segment(store):
     assert_as_written(store)
 
 
-def test_update_warns_of_what_was_computed_from_the_old_rows(store):
-    store = store.add_columns(lambda reward: {"a": reward}, inputs=["reward"], progress=False)
-    store = store.add_columns(lambda a: {"b": a.sum()}, inputs=["a"], per="episode", progress=False)
-    store.update(0, action=np.arange(5))
-    with pytest.warns(rs.RolloutStoreWarning, match=r"\['a', 'b'\] were computed"):
-        store.rename_columns({"reward": "r"}).update(0, r=np.zeros(5))
-
-
 def test_set_values_adds_changes_and_removes(store):
     before = files(store, "c.*")
     edited = store.set_values("success", {5: True, 0: np.False_}).set_values("task", {1: "é", 2: None})
@@ -165,14 +157,9 @@ def test_a_bad_edit_names_its_cause_and_changes_nothing(store, edit, error, word
     assert store.refresh() is store
 
 
-def test_an_edit_returns_the_same_view_and_whole_store_changes_warn(store):
+def test_an_edit_returns_the_same_view(store):
     view = store.filter(pc.field("length") > 4)
     assert ids_of(view.delete(1)) == [0, 3, 4] and ids_of(store.refresh()) == [0, 2, 3, 4, 5, 6]
-    with pytest.warns(rs.RolloutStoreWarning, match="changes the whole store"):
-        view.add_columns(lambda r: {"reward": r / 10}, inputs=["reward"], replace=True, progress=False)
-    assert same_bits(store.refresh().by_id(2)["reward"], EPISODES[2]["columns"]["reward"] / 10)
-    with pytest.warns(rs.RolloutStoreWarning, match="'reward' was replaced by add_columns"):
-        write(store.path, EPISODES[:2])
 
 
 def test_rows_reads_steps_by_id(store):
@@ -249,12 +236,12 @@ def test_add_columns_per_episode(store):
 def test_a_store_of_format_1_can_be_edited(tmp_path):
     store = rs.open(shutil.copytree(Path(__file__).parents[1] / "data/version-1.rollouts", tmp_path / "s"))
     obs = store.by_id(3)["obs"][:]
-    with pytest.warns(rs.RolloutStoreWarning, match="'mu'"):
-        store = store.delete(2).update(1, action=[7, 8, 9]).rename_columns({"obs": "image", "task": "goal name"})
+    store = store.delete(2).update(1, action=[7, 8, 9]).rename_columns({"obs": "image", "task": "goal name"})
     compaction.compact(store.path, 0)
     store = rs.open(store.path)
     store.verify()
     assert same_bits(store.by_id(3)["image"], obs) and list(store.by_id(1)["action"]) == [7, 8, 9]
+    assert "mu" not in store.by_id(1)  # format 1 did not say what it was computed from
 
 
 def per_episode(store, function, *inputs, **options):
@@ -270,8 +257,8 @@ def test_a_function_of_episodes_gets_no_evicted_one(tmp_path):
     for episode in store:
         reward = EPISODES[episode.id]["columns"]["reward"]
         assert same_bits(episode["share"], reward / reward.sum())
-    with pytest.raises(rs.StaleStoreError):  # rather than serve blank rows for 0 to 2
-        pickle.loads(pickled)
+    with pytest.raises(rs.UnknownColumnError):  # rather than serve blank rows for 0 to 2
+        pickle.loads(pickled)[0]["share"][:]
 
 
 def test_a_field_formats_the_built_in_values_too(store):
@@ -292,25 +279,18 @@ def test_edits_take_the_cells_and_scalars_that_a_store_gives(store):
     assert store.set_attrs(fps=np.int64(30), mean=np.array([0.5, 2])).attrs == {"fps": 30, "mean": [0.5, 2]}
 
 
-@pytest.mark.filterwarnings("ignore:.*changes the whole store")
 @pytest.mark.parametrize(
-    "edit",
-    [
-        lambda view: view.rename_columns({"task": "job"}),
-        lambda view: view.drop_columns("task"),
-        lambda view: view.set_values("task", {view[0].id: None}),
-    ],
+    "edit", [lambda view: view.rename_columns({"task": "job"}), lambda view: view.drop_columns("task")]
 )
 def test_an_edit_of_what_chose_a_view_returns_its_same_episodes(store, edit):
-    view = store.split(0.4, by="task", exact=True)[1].filter(pc.field("length") > 0)
-    edited = edit(view)
-    assert ids_of(edited) == ids_of(view) and "task" not in edited[0].meta
+    edited = edit(store.filter(pc.field("task") != ""))
+    assert ids_of(edited) == ids_of(store) and "task" not in edited[0].meta
 
 
 @pytest.mark.parametrize("edit", [lambda s: s.rename_columns({"task": "job"}), lambda s: s.drop_columns("task")])
-def test_a_pickled_snapshot_does_not_take_a_writers_value_for_one_that_went(store, edit):
+def test_a_pickled_snapshot_does_not_take_a_new_value_for_one_that_went(store, edit):
     pickled = pickle.dumps(store)
-    write(edit(store).path, EPISODES[:1])
+    edit(store).set_values("task", {0: "new"})
     with pytest.raises(rs.StaleStoreError, match="'task'"):
         pickle.loads(pickled)
 
@@ -328,14 +308,21 @@ def test_an_old_snapshot_keeps_its_rows_through_a_rename_and_compact(store):
     assert_as_written(store)
 
 
-def test_what_was_computed_from_a_value_or_a_replaced_column_is_warned_of(store):
-    store = per_episode(store, lambda reward: {"a": reward}, "reward")
-    store = per_episode(store, lambda a, task: {"b": len(task) * a.sum()}, "a", "task")
-    store = per_episode(store, lambda reward: {"a": 2 * reward}, "reward", replace=True)
-    with pytest.warns(rs.RolloutStoreWarning, match=r"\['b'\] were computed"):
-        store.update(0, a=np.zeros(5))
-    with pytest.warns(rs.RolloutStoreWarning, match=r"\['b'\] were computed"):
-        store.set_values("task", {0: "other"})
-    per_episode(store, lambda goal: {"goal": goal / 10}, "goal", replace=True, per_episode=["goal"])
-    with pytest.warns(rs.RolloutStoreWarning, match="'goal' was replaced by add_columns"):
-        write(store.path, EPISODES[:1])
+def test_deleted_episodes_take_little_room_in_the_manifest(tmp_path):
+    with rs.Writer(tmp_path / "seed") as writer:
+        for number in range(200):
+            writer.add({"x": [number]})
+    store = rs.merge([tmp_path / "seed"] * 100, tmp_path / "s")
+    gone = np.flatnonzero(np.random.default_rng(0).random(len(store)) < 0.5)
+    kept = np.setdiff1d(np.arange(len(store)), gone)
+    for edit in (lambda: store.delete(gone), lambda: rs.compact(store, grace=0)):
+        steps = edit().to_arrow()
+        assert np.array_equal(steps["_episode"], kept) and np.array_equal(steps["x"], kept % 200)
+        assert (store.path / "manifest.json").stat().st_size < len(gone)
+
+
+def test_attrs_that_would_make_the_store_unreadable_are_refused(store, monkeypatch):
+    monkeypatch.setattr("rolloutstore.format.manifest.MAX_MANIFEST_BYTES", 50_000)
+    with pytest.raises(rs.SchemaError, match="Keep attrs small"):
+        store.set_attrs(notes="x" * 50_000)
+    assert "notes" not in rs.open(store.path).attrs

@@ -121,7 +121,7 @@ def test_any_text_is_safe_as_a_column_name(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        (b'"version":2', b'"version":7', "version 7"),
+        (b'"version":3', b'"version":7', "version 7"),
         (b'"features":[]', b'"features":["video"]', "video"),
         (b'"codec":"arrow"', b'"codec":"lzma"', "lzma"),
     ],

@@ -152,7 +152,7 @@ def test_reads_are_right_when_files_outnumber_the_map_cache(tmp_path, monkeypatc
         (lambda s: s.filter(pc.field("lenght") > 1), KeyError, "Did you mean 'length'"),
         (lambda s: s.filter(lambda e: True), ValueError, "pyarrow expression"),
         (lambda s: s.split(0.1, by="tusk"), KeyError, "Did you mean 'task'"),
-        (lambda s: s.split(10), ValueError, "from 0 to 1"),
+        (lambda s: s.split(10.0), ValueError, "from 0 to 1"),
         (lambda s: s[7], IndexError, "there are 7"),
         (lambda s: s["obs"], ValueError, "integers"),
         (lambda s: s[0]["action"][5], IndexError, "there are 5"),
@@ -178,8 +178,6 @@ def test_an_episode_and_attrs_pickle_and_history_is_an_array(store):
     episode, attrs = pickle.loads(pickle.dumps((store[::-1][2], store.attrs)))
     assert (episode.id, attrs) == (4, {"env": "x"}) and same_bits(episode["obs"], EPISODES[4]["columns"]["obs"])
     assert episode.history("obs").tolist() == EPISODES[4]["history"]["obs"].tolist()
-    store.attrs["env"] = "y"
-    assert store.attrs == {"env": "x"}
 
 
 def test_an_id_or_a_fraction_of_the_wrong_type_is_refused(store):

@@ -74,7 +74,7 @@ def test_a_copy_keeps_ids_when_it_can(small, tmp_path):
 
 def test_a_filter_asks_about_episodes_that_lack_its_value(small):
     store, good = small.set_values("bad", {2: True, 3: False}), ~pc.field("bad")
-    with pytest.raises(rs.ArgumentError, match="4 of 6 episodes.*missing='keep'"):
+    with pytest.raises(rs.ArgumentError, match=r"4 of 6 episodes.*missing='keep'"):
         store.filter(good)
     views = store.filter(good, missing="keep"), store.filter(good, missing="drop"), store[2:4].filter(good)
     assert list(map(ids, views)) == [[0, 1, 3, 4, 5], [3], [3]]

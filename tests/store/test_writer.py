@@ -195,8 +195,5 @@ def test_small_surprises(tmp_path):
     assert store[0].meta["seeds"].tolist() == [2**64 - 1, 1]
     with pytest.raises(rs.ArgumentError, match="'_step'"):
         store.to_arrow()
-    with (
-        pytest.warns(rs.RolloutStoreWarning, match="Did you mean 'obs'"),
-        rs.Writer(store.path, dtypes={"ob": "f2"}) as w,
-    ):
+    with pytest.raises(rs.ArgumentError, match="Did you mean 'obs'"), rs.Writer(store.path, dtypes={"ob": "f2"}) as w:
         w.add(store[0])

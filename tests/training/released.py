@@ -33,7 +33,9 @@ def windows_of(latent):
 
 def make(name, latent):
     sampler, ranks = SAMPLERS[name](), {} if name == "lanes" else {"rank": 1, "world_size": 2}
-    return rs.Loader(windows_of(latent), 1 if name == "tasks" else 2, sampler=sampler, seed=5, **ranks), sampler
+    return rs.Loader(
+        windows_of(latent), 1 if name == "tasks" else 2, sampler=sampler, seed=5, restart=False, **ranks
+    ), sampler
 
 
 def take(loader, sampler, count):
@@ -43,6 +45,18 @@ def take(loader, sampler, count):
             sampler.update(batch, batch["_start"] + 0.5)
         batches.append({name: tensor.tolist() for name, tensor in batch.items()})
     return batches
+
+
+def second_release_loader(name, **nstep):
+    """data/loaders-version-2.pt has a state of each after three batches, and the next three."""
+    if name == "mix":
+        store = rs.open(DATA / "version-2.rollouts")
+        fields = {"joints": rs.Field("state/joints", normalize=store.stats("state/joints")), "goal": rs.Goal("action")}
+        return rs.Loader(
+            rs.Mix({"a": rs.Windows(store[:3], fields=fields), "b": rs.Windows(store[3:], fields=fields)}), 2
+        )
+    fields = {"sum": rs.NStep("action", 2, 0.9, **nstep)}
+    return rs.Loader(rs.Windows(rs.open(DATA / "no-flags.rollouts"), fields=fields), 2)
 
 
 if __name__ == "__main__":

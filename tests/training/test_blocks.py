@@ -70,7 +70,7 @@ def test_a_buffer_that_holds_everything_is_a_plain_shuffle(windows):
 @pytest.mark.parametrize("mixed", [False, True])
 def test_it_resumes_exactly_even_if_stored_sizes_have_changed(windows, monkeypatch, mixed):
     data = rs.Mix({"a": windows, "b": windows}) if mixed else windows
-    loader = make(data)
+    loader = make(data, restart=False)
     list(islice(loader, 90))
     monkeypatch.setattr("rolloutstore.sampling.samplers.blocks_within", lambda *_: Blocks(5, 50))
     resumed = make(data, prefetch=0)

@@ -68,8 +68,8 @@ def test_shuffle_serves_each_window_once_with_its_rows(windows, kernel):
         assert isinstance(batch["obs"], torch.Tensor) and same_bits(batch["obs"].numpy(), want)
 
 
-def test_iteration_goes_on_after_a_break(windows):
-    loader = rs.Loader(windows, 5, sampler=rs.Sequential())
+def test_without_restart_iteration_goes_on_after_a_break(windows):
+    loader = rs.Loader(windows, 5, sampler=rs.Sequential(), restart=False)
     keys = [key for _ in range(len(loader) + 1) for key in keys_of(next(iter(loader)))]
     assert keys == keys_of(windows[:]) + keys_of(windows[:5])
 
@@ -208,8 +208,9 @@ def test_the_cuda_path_reads_into_pinned_tensors_and_copies_without_blocking(win
 def test_mps_gets_float32_by_a_copy_that_blocks(monkeypatch):
     copies = []
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *where, **how: copies.append((tensor.dtype, how)))
-    with pytest.warns(rs.RolloutStoreWarning, match="no float64"):
-        devices.to_device(torch.ones(2, dtype=torch.float64), torch.device("mps"))
+    devices.to_device(torch.ones(2, dtype=torch.float64), torch.device("mps"))
+    with pytest.raises(rs.ArgumentError, match="no float64"):
+        devices.to_device(torch.tensor([1.7e9], dtype=torch.float64), torch.device("mps"))
     assert copies == [(torch.float32, {"non_blocking": False})]
 
 
@@ -259,12 +260,8 @@ def test_a_running_loader_can_be_copied(store):
     assert keys_of(next(iter(copy.deepcopy(loader)))) == keys_of(next(batches))
 
 
-def test_slurm_tasks_without_a_process_group_are_warned_once(windows, monkeypatch):
+def test_one_task_of_a_slurm_job_trains_alone(windows, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")
-    loader = rs.Loader(windows, 50)
-    with pytest.warns(rs.RolloutStoreWarning, match="4 tasks"):
-        list(loader)
-    assert list(loader) and list(rs.Loader(windows, 50, rank=0, world_size=1))
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
     assert list(rs.Loader(windows, 50))
 
@@ -334,7 +331,9 @@ def test_refresh_says_once_that_new_episodes_lack_an_added_column(tmp_path):
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_numpy_output_gives_the_same_batches_and_takes_the_same_states(windows, name):
-    with_torch, plain = (rs.Loader(windows, 3, sampler=SAMPLERS[name](), output=kind) for kind in ("torch", "numpy"))
+    with_torch, plain = (
+        rs.Loader(windows, 3, sampler=SAMPLERS[name](), output=kind, restart=False) for kind in ("torch", "numpy")
+    )
     for giver, taker in ((with_torch, plain), (plain, with_torch)):
         list(islice(giver, 2))
         taker.load_state_dict(giver.state_dict())
@@ -366,7 +365,7 @@ def test_listed_indices_are_served_each_epoch_on_every_rank(windows, kind):
 
 
 def test_a_random_torch_sampler_goes_on_after_a_break_and_can_be_copied(windows):
-    loader = rs.Loader(windows, 5, sampler=torch.utils.data.RandomSampler(windows))
+    loader = rs.Loader(windows, 5, sampler=torch.utils.data.RandomSampler(windows), restart=False)
     first = keys_of(next(iter(loader)))
     assert len(list(copy.deepcopy(loader))) == len(loader) - 1
     assert sorted(first + [key for batch in loader for key in keys_of(batch)]) == keys_of(windows[:])
@@ -400,8 +399,8 @@ def test_a_one_shot_iterator_says_that_it_cannot_resume_or_start_again(windows):
     with pytest.raises(rs.ArgumentError, match="one-shot"):
         rs.Loader(windows, 2, sampler=iter(range(6))).load_state_dict(loader.state_dict())
     assert len(list(loader)) == 1
-    with pytest.warns(rs.RolloutStoreWarning, match="one-shot"):
-        assert not list(loader)
+    with pytest.raises(rs.ArgumentError, match="one-shot"):
+        list(loader)
 
 
 @pytest.mark.parametrize(("indices", "words"), [([[0, 1]], "single window"), ([0.5], "floats"), ([999], "there are")])

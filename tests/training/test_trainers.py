@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from itertools import chain, islice
@@ -81,13 +82,27 @@ def test_lightning_resumes_at_the_next_batch(windows, tmp_path, sampler, when):
         assert fit(make(), resume=tmp_path / f"step={step}.ckpt", **options).seen == want[step:], step
 
 
-def test_without_a_limit_an_endless_run_resumes_after_the_batch_that_lightning_fetched_ahead(windows, tmp_path):
+@pytest.mark.parametrize("sampler", [rs.Uniform, lambda: rs.Prioritized(1, 1)])
+def test_without_a_limit_an_endless_run_resumes_with_the_batch_that_lightning_fetched_ahead(windows, tmp_path, sampler):
     def make():
-        return rs.Loader(windows, 4, sampler=rs.Uniform())
+        return rs.Loader(windows, 4, sampler=sampler())
 
     want, checkpoint = starts(make(), 9), {"dirpath": tmp_path, "filename": "{step}", "every_n_train_steps": 4}
     assert fit(make(), checkpoint=checkpoint, max_steps=8).seen == want[:8]
-    assert fit(make(), resume=tmp_path / "step=4.ckpt", max_steps=8).seen == want[5:]
+    assert fit(make(), resume=tmp_path / "step=4.ckpt", max_steps=8).seen == want[4:8]
+
+
+def test_an_endless_loader_whose_state_lightning_leaves_out_is_refused(windows, tmp_path):
+    def make():
+        return rs.Loader(windows, 4, sampler=rs.Uniform())
+
+    options = {"limit_train_batches": 3}
+    trainer = lightning.Trainer(**QUIET, enable_checkpointing=False, max_epochs=1, **options)
+    trainer.fit(Model(), make())
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    with pytest.raises(rs.ArgumentError, match="max_steps"):
+        fit(make(), resume=path, max_epochs=2, **options)
+    assert fit(make(), resume=path, max_steps=6, **options).seen == starts(make(), 6)[3:]
 
 
 def two_ranks(folder, store):
@@ -105,7 +120,9 @@ def two_ranks(folder, store):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_forked_ranks_share_an_epoch_and_resume_from_one_state(windows, tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    subprocess.run([sys.executable, __file__, tmp_path, windows.store.path], check=True, timeout=180, env=environment)
+    subprocess.run(
+        [sys.executable, __file__, "two_ranks", tmp_path, windows.store.path], check=True, timeout=180, env=environment
+    )
     shuffle, whole, resumed = (
         np.array([json.loads((tmp_path / f"{name}{rank}").read_text()) for rank in range(2)])
         for name in ("shuffle", "whole", "resumed")
@@ -128,8 +145,46 @@ def test_accelerate_saves_and_resumes_a_loader(windows, tmp_path, sampler):
     accelerator, resumed = make()
     accelerator.load_state(tmp_path)
     resumed.set_epoch(1)
-    assert starts(resumed, 7) == starts(loader, 7)
+    assert starts(resumed, 7) == starts(make()[1], 15)[8:]
+
+
+def run_the_accelerate_recipe(folder, store):
+    """Run as a script, on each rank."""
+    page = (Path(__file__).parents[2] / "docs/loader.md").read_text()
+    recipe = page.partition("## Accelerate")[2].partition("```python")[2].partition("```")[0]
+    windows, layer = rs.Windows(rs.open(store), fields={"obs": "obs"}), torch.nn.Linear(1, 1)
+    names = {"rs": rs, "torch": torch, "windows": windows, "val_windows": windows, "model": layer, "epochs": 2}
+    rates = []
+    names["loss_of"] = lambda model, batch: (
+        rates.append(names["scheduler"].get_last_lr()[0]) or model(batch["obs"])[:, 0, 0] * 0 + batch["_start"]
+    )
+    exec(recipe, names)
+    Path(f"{folder}/{os.environ['RANK']}").write_text(json.dumps([rates, torch.cat(names["losses"]).tolist()]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback device")
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_accelerate_recipe_on_several_ranks(tmp_path, ranks):
+    pytest.importorskip("accelerate")
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"obs": np.zeros((ranks * 32 + 1, 1), "f4")})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks}
+    shared |= {"LOCAL_WORLD_SIZE": ranks, "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": 1}
+    command = [sys.executable, __file__, "run_the_accelerate_recipe", tmp_path, tmp_path / "s"]
+    environments = ({**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks))
+    processes = [subprocess.Popen(command, env={k: str(v) for k, v in own.items()}) for own in environments]
+    try:
+        assert [process.wait(180) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+    for rank in range(ranks):
+        rates, losses = json.loads((tmp_path / str(rank)).read_text())
+        assert rates[:6] == pytest.approx([1e-3 * (1 - step / 6) for step in range(6)])
+        assert losses == list(range(ranks * 32 + 1))
 
 
 if __name__ == "__main__":
-    two_ranks(*sys.argv[1:])
+    globals()[sys.argv[1]](*sys.argv[2:])

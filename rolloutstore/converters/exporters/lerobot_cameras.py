@@ -29,7 +29,7 @@ def numbered(file: int) -> dict[str, int]:
 def is_video(view: LeRobotView, key: str) -> bool:
     """Whether every episode has packets that a player shows rightly."""
     column = view.contents.column(view.columns[key])
-    stored = (column.encoded(position, 0, length) for position, length in enumerate(view.contents.lengths.tolist()))
+    stored = (column.video(position, 0, length) for position, length in enumerate(view.contents.lengths.tolist()))
     return is_rgb(column.column) and all(isinstance(rows, VideoRows) and not rows.is_swapped for rows in stored)
 
 
@@ -62,7 +62,7 @@ class VideoFiles:
         is_long = (self._frames + len(rows)) / self._rate > _VIDEO_SECONDS
         if writer is None or is_long or writer.size >= VIDEO_MB << 20 or not writer.fits(rows):
             writer = self._next_file()
-        first = writer.append(rows) - _undecodable(writer)
+        first = writer.append(rows) - writer.leading
         self._frames = first + len(rows)
         height, width, channels = rows.shape[1:]
         about: dict[str, Any] = {
@@ -79,9 +79,7 @@ class VideoFiles:
 
     def _rows(self, position: int) -> VideoRows:
         view, start = self._view, self._view.offset(self._key)
-        rows = view.contents.column(view.columns[self._key]).encoded(
-            position, start, start + int(view.lengths[position])
-        )
+        rows = view.contents.column(view.columns[self._key]).video(position, start, start + int(view.lengths[position]))
         assert isinstance(rows, VideoRows)
         return rows
 
@@ -102,9 +100,4 @@ class VideoFiles:
 
     def _finish(self) -> None:
         if self._writer is not None:
-            self._writer.finish(_undecodable(self._writer))
-
-
-def _undecodable(writer: Mp4Writer) -> int:
-    """The frames of an open GOP that precede the file's first keyframe. LeRobot would count from the wrong one."""
-    return writer.positions[0]
+            self._writer.finish(self._writer.leading)

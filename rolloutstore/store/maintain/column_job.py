@@ -159,10 +159,10 @@ class ColumnJob:
         store, awaits = self._store, {}
         is_early = store.ids < self._end
         for name in self._plan.outputs:
-            if name in self._values and self._plan.replace:
-                awaits[name] = is_early | store.has(name)
-            else:
-                awaits[name] = (is_early | store.has(name)) & ~store.has(self._keys.get(name, name))
+            is_replaced = self._plan.replace and (name in self._values or name in store.schema.columns)
+            awaits[name] = is_early | store.has(name) if is_replaced else is_early.copy()
+            if not (is_replaced and name in self._values):
+                awaits[name] &= ~store.has(self._keys.get(name, name))
             awaits[name] &= ~np.isin(store.ids, list(self._values.get(name, ())))
         is_unfinished = np.logical_or.reduce(list(awaits.values()))
         for name in self._computation.recorded_inputs:

@@ -48,16 +48,15 @@ def copy_episodes(
         keep_ids = len(sources) == 1 and bool((np.diff(sources[0].ids) > 0).all())
     if keep_ids:
         sources = [_in_order_of_ids(source) for source in sources]
+    reordered = any(s.manifest.reordered or (not keep_ids and (np.diff(s.ids) != 1).any()) for s in sources)
     total = sum(int(source.lengths.sum()) for source in sources)
     with new_path(path) as partial, tqdm(total=total, unit="step", disable=None, delay=1, leave=False) as bar:
         # The segments wait outside the new store, so that a kill leaves no store with only some of them.
         scratch, copied = partial.with_name(uuid.uuid4().hex), 0
         staged: list[tuple[StagedSegment, int]] = []
         for source in sources:
-            # Where episodes get new neighbours, a later delete could not tell whose frames their videos hold.
-            gets_new_neighbours = not keep_ids and bool((np.diff(source.ids) != 1).any())
             options: dict[str, Any] = {"choice": choice, "sizes": sizes, "keep_ids": keep_ids}
-            options["drops_hidden_frames"] = gets_new_neighbours or has_lost_frames(source.manifest)
+            options["drops_hidden_frames"] = has_lost_frames(source.manifest)
             for episodes in map(source.take, _segments_of(source, choice)):
                 names = [name for name in schema.columns if name in episodes.entry(0).columns]
                 segment = rewrite(episodes, names, scratch / str(len(staged)), **options)
@@ -65,7 +64,7 @@ def copy_episodes(
                 staged.append((segment, int(episodes.ids[0]) if keep_ids else copied))
                 copied += len(episodes)
                 bar.update(segment.entry.steps)
-        create_store(partial, **fields)
+        create_store(partial, **fields, reordered=reordered)
         with transaction(partial) as change:
             for segment, _ in staged:
                 schema = schema.accepting(segment.schema)  # raises if widening a value would round it

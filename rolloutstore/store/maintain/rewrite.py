@@ -80,8 +80,9 @@ def rewrite(
 
 
 def consecutive_runs(episodes: Contents) -> list[Contents]:
-    """Cut wherever the ids skip."""
-    runs = np.split(np.arange(len(episodes)), np.flatnonzero(np.diff(episodes.ids) != 1) + 1)
+    """Episodes that followed each other in their video, as far as their ids tell."""
+    is_cut = (np.diff(episodes.ids) != 1) | episodes.manifest.reordered
+    runs = np.split(np.arange(len(episodes)), np.flatnonzero(is_cut) + 1)
     return [episodes.take(run) for run in runs]
 
 
@@ -275,7 +276,7 @@ class _WithoutHiddenFrames(_Passing):
     def _append_exactly(self, rows: VideoRows) -> None:
         if not len(rows):
             return
-        if (clip := encode_exactly(rows)) is not None:
+        if (clip := encode_exactly([rows])) is not None:
             self._writer.append_encoded(clip)
             return
         self.announce(np.array([len(rows)]))

@@ -12,7 +12,9 @@ from rolloutstore.format.schema import extra_rows
 from rolloutstore.format.storage import ColumnWriter, slices
 from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import COPY, Conversion, Indices
+from rolloutstore.media.encode import encode_exactly
 from rolloutstore.media.rows import EncodedRows
+from rolloutstore.media.video import VideoRows
 from rolloutstore.pictures import Size
 from rolloutstore.store.read.episode_index import EpisodeIndex
 from rolloutstore.store.read.lazy_reader import Fetch, LazyReader
@@ -102,6 +104,21 @@ class ColumnView:
         """As `read_run`, but still as JPEG or video. None where they are stored otherwise."""
         slot, first = (int(place[0]) for place in self.locate(np.array([episode]), np.array([start])))
         return self._reader.encoded(slot, first, first + stop - start)
+
+    def video(self, episode: int, start: int, stop: int) -> VideoRows | None:
+        """As one video. Rows that lie in several, as after a neighbour was deleted, are joined without loss."""
+        pieces = self._encoded_pieces(episode, start, stop)
+        videos = [rows for rows in pieces if isinstance(rows, VideoRows)]
+        if len(videos) < len(pieces):
+            return None
+        return videos[0] if len(videos) == 1 else encode_exactly(videos)
+
+    def _encoded_pieces(self, episode: int, start: int, stop: int) -> list[EncodedRows | None]:
+        """Halves the rows until each piece lies in one file. A None says that some row is not encoded."""
+        whole, middle = self.encoded(episode, start, stop), (start + stop) // 2
+        if whole is not None or self.encoded(episode, start, start + 1) is None:
+            return [whole]
+        return self._encoded_pieces(episode, start, middle) + self._encoded_pieces(episode, middle, stop)
 
     def scan(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """The first `counts[i]` steps of each episode, joined and cut into pieces of a few megabytes."""
