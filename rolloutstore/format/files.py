@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from rolloutstore import platform
 from rolloutstore.format.checksums import BLOCK_BYTES, FileEntry, entry_of_bytes, hex_crc32c
-from rolloutstore.format.damage import BadFileError
+from rolloutstore.format.damage import BadFileError, DamageError
 from rolloutstore.format.disk import storage_errors
 from rolloutstore.kernel.source import Indices
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 MISSING = "it is missing"
-FETCHES = 6  # how often bytes that fail their checksum are fetched, before the file counts as damaged
+_FETCHES = 6  # how often bytes that fail their checksum are fetched, before the file counts as damaged
 
 
 class Provenance(NamedTuple):
@@ -161,6 +161,21 @@ class LocalFiles(Files):
                 return platform.when_not_in_use(lambda: action(path))
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 raise BadFileError(MISSING) from None
+
+
+def refetching(read: Callable[[], _R], discard: Callable[[], object] = lambda: None) -> _R:
+    """Calls `read` again while it finds wrong bytes, which may be the network's. `discard` forgets them each time."""
+    fetches = 0
+    while True:
+        try:
+            return read()
+        except (BadFileError, DamageError) as error:
+            if (error.cause if isinstance(error, DamageError) else str(error)) == MISSING:
+                raise
+            discard()
+            fetches += 1
+            if fetches == _FETCHES:
+                raise
 
 
 def files_at(store: Path | Files) -> Files:

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from rolloutstore.errors import StorageError
 from rolloutstore.format.checksums import FileEntry
 from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FETCHES, MISSING, FileBytes, Files, Provenance
+from rolloutstore.format.files import FileBytes, Files, Provenance, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
 from rolloutstore.format.manifest_document import seal
 from rolloutstore.kernel.source import Indices
@@ -45,26 +45,27 @@ class RemoteFiles(Files):
         return None
 
     def read(self, name: str, limit: int) -> bytes:
-        for _ in range(FETCHES):
+        data = self.remote.read(name)
+
+        def read_again() -> None:
+            nonlocal data
             data = self.remote.read(name)
-            if name not in (MANIFEST, MANIFEST_COPY) or data == seal(b"{" + data.partition(b",")[2]):
-                break
+            if not _is_sealed(data):
+                raise BadFileError("it fails its checksum")
+
+        if name in (MANIFEST, MANIFEST_COPY) and not _is_sealed(data):
+            with suppress(BadFileError):  # whoever parses it says what is wrong
+                refetching(read_again)
         return data[:limit]
 
     def open(self, name: str, entry: FileEntry, provenance: Provenance | None = None) -> FileBytes:
         return _CachedFile(self.remote, self.cache, name, entry, provenance)
 
     def read_checked(self, name: str, entry: FileEntry) -> bytes:
-        for attempt in range(1, FETCHES + 1):
-            file = self.open(name, entry)
-            try:
-                data = file.checked_part(0, entry.size).tobytes()
-                break
-            except BadFileError as error:
-                file.discard()
-                if attempt == FETCHES or str(error) == MISSING:
-                    raise
-        return data
+        return refetching(
+            lambda: self.open(name, entry).checked_part(0, entry.size).tobytes(),
+            lambda: self.open(name, entry).discard(),
+        )
 
     def each(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterable[_R]:
         return at_once(function, items)
@@ -76,6 +77,10 @@ class RemoteFiles(Files):
     def uncached(self) -> Iterator[Files]:
         with tempfile.TemporaryDirectory(prefix="rolloutstore-", ignore_cleanup_errors=True) as folder:
             yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.limit, _SCRATCH_BYTES)))
+
+
+def _is_sealed(manifest: bytes) -> bool:
+    return manifest == seal(b"{" + manifest.partition(b",")[2])
 
 
 class _CachedFile(FileBytes):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format.damage import BadFileError, DamageError
-from rolloutstore.format.files import FETCHES, MISSING
+from rolloutstore.format.files import MISSING
 from rolloutstore.format.storage import ColumnWriter, Storage, bad_file
 from rolloutstore.kernel.gather import SourceTable, runs_by_slot
 from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Indices, Source
@@ -122,25 +122,19 @@ class LazyReader(ColumnReader):
     ) -> int:
         """Bytes that fail their checksum are fetched anew, for half of the runs at a time: all of a large batch
         might never come through a poor connection at once."""
-        parts, decoded, failures = [rows], 0, 0
-        while parts:
-            part = parts.pop()
-            try:
-                decoded += self._gather_once(slots, part, count, out, conversion, revisit)
-                failures = 0
-            except SlotError as error:
-                if error.damage.cause == MISSING:
-                    raise
-                self._discard(error.slot)
-                runs = np.flatnonzero(part >= 0)
-                if len(runs) > 1:
-                    is_early = (np.arange(part.size) < runs[len(runs) // 2]).reshape(part.shape)
-                    parts += [np.where(is_early, SKIP, part), np.where(is_early, part, SKIP)]
-                elif (failures := failures + 1) < FETCHES:
-                    parts.append(part)
-                else:
-                    raise
-        return decoded
+        runs = np.flatnonzero(rows >= 0)
+        gather = partial(self._gather_once, slots, rows, count, out, conversion, revisit)
+        if len(runs) == 1:
+            return self._refetching(slots.item(runs[0]), gather)
+        try:
+            return gather()
+        except SlotError as error:
+            if error.damage.cause == MISSING:
+                raise
+            self._own.segments[error.slot].discard(self._own.entries[error.slot], self._location(error.slot).file)
+        is_early = (np.arange(rows.size) < runs[len(runs) // 2]).reshape(rows.shape)
+        halves = np.where(is_early, rows, SKIP), np.where(is_early, SKIP, rows)
+        return sum(self._gather_own(slots, half, count, out, conversion, revisit) for half in halves)
 
     def _gather_once(
         self, slots: Indices, rows: Indices, count: int, out: NDArray[Any], conversion: Conversion, revisit: int
@@ -168,12 +162,16 @@ class LazyReader(ColumnReader):
         self._with_storage(slot, copy)
 
     def _with_storage(self, slot: int, action: Callable[[Storage], _T]) -> _T:
-        entry, segment, file = self._own.entries[slot], self._own.segments[slot], self._location(slot).file
+        return self._refetching(slot, lambda: action(self._storage(slot)))
+
+    def _refetching(self, slot: int, action: Callable[[], _T]) -> _T:
+        def read() -> _T:
+            try:
+                return action()
+            except SlotError as error:
+                raise error.damage from None
+
         try:
-            return segment.refetching(entry, file, lambda: action(segment.storage(entry, self.name, self._stored)))
+            return self._own.segments[slot].refetching(self._own.entries[slot], self._location(slot).file, read)
         except DamageError as damage:
             raise SlotError(slot, damage) from None
-
-    def _discard(self, slot: int) -> None:
-        self._own.segments[slot].discard(self._own.entries[slot], self._location(slot).file)
-        self._fetched = None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rolloutstore import platform
 from rolloutstore.format.codecs import registry
 from rolloutstore.format.damage import BadFileError, DamageError, damage_error
-from rolloutstore.format.files import FETCHES, MISSING, FileBytes, Files, Provenance
+from rolloutstore.format.files import FileBytes, Files, Provenance, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
 from rolloutstore.format.schema import Column
 from rolloutstore.format.segment import SEGMENTS, Location, SegmentEntry, describe_ids, is_shard, top_name
@@ -111,28 +111,15 @@ class OpenSegment:
 
     def refetching(self, entry: SegmentEntry, file: str, action: Callable[[], _T]) -> _T:
         """Does something that opens and reads a file. Wrong bytes may be the network's, so they are fetched anew."""
-        for _ in range(FETCHES - 1 if self._files.is_lazy else 0):
-            try:
-                with self.reading(file):
-                    return action()
-            except DamageError as error:
-                if error.cause == MISSING:
-                    raise
-                self.discard(entry, file)
-        try:
-            with self.reading(file):
-                return action()
-        except DamageError:
-            self.discard(entry, file)
-            raise
+        with self.reading(file):
+            return refetching(action, partial(self.discard, entry, file)) if self._files.is_lazy else action()
 
     def discard(self, entry: SegmentEntry, file: str) -> None:
         """Forgets what was fetched of a file, and of those that belong with it."""
-        if self._files.is_lazy:
-            for name in entry.files:
-                if top_name(name) == top_name(file):
-                    self.open(entry, name).discard()
-            self.close()
+        for name in entry.files:
+            if top_name(name) == top_name(file):
+                self.open(entry, name).discard()
+        self.close()
 
     def close(self) -> None:
         """Safe while other threads read: they hold their own references."""

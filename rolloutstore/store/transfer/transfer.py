@@ -14,7 +14,7 @@ from rolloutstore.errors import ArgumentError, PathExistsError, StorageError
 from rolloutstore.format import disk, shard
 from rolloutstore.format.checksums import FileEntry, crc32c, entry_of_file
 from rolloutstore.format.damage import BadFileError, DamageError, damage_error
-from rolloutstore.format.files import FETCHES, MISSING, Files, LocalFiles, check_size
+from rolloutstore.format.files import MISSING, Files, LocalFiles, check_size, refetching
 from rolloutstore.format.history import HISTORY, seal_of
 from rolloutstore.format.manifest import (
     MANIFEST,
@@ -191,17 +191,14 @@ def _download(source: RemoteFiles, file: _File, path: Path, advance: _Advance) -
             advance(written.write(data))
         return len(data) == size
 
-    path.touch()
-    for attempt in range(1, FETCHES + 1):
+    def download_and_check() -> None:
         if not download(0):
             with ThreadPoolExecutor(_PIECES_AT_ONCE) as pool:
                 list(pool.map(download, range(_PIECE_BYTES, size, _PIECE_BYTES)))
-        if attempt == FETCHES:
-            file.check(path)
-        elif file.is_at(path):
-            return
-        else:
-            advance(-size)
+        file.check(path)
+
+    path.touch()
+    refetching(download_and_check, lambda: advance(-size))
 
 
 def _files_of(manifest: Manifest) -> list[_File]:
