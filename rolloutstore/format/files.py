@@ -82,8 +82,12 @@ class Files(ABC):
 
     # Whether `FileBytes.ensure` has work to do, so that readers must call it before each gather.
     is_lazy = False
-    room = 0  # how many fetched bytes are kept
     root: Path | None = None  # its folder, unless it lies at a URL
+
+    @property
+    def room(self) -> int:
+        """How many fetched bytes are kept."""
+        return 0
 
     @abstractmethod
     def describe(self, name: str = "") -> str:

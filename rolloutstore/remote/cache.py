@@ -7,13 +7,20 @@ and then the era of its last use. Three rules make it safe to map:
 - A copy never shrinks. To evict or to be rid of wrong bytes, its name is given to a new copy. Whoever has the old
   one mapped reads on, and lets go of it when the era changes.
 - Nothing is synced, because nothing here is trusted: readers check each byte against the manifest's checksums.
+
+If the disk is full, or the folder is deleted in the middle of a write, the read fails as if its bytes were wrong, and
+so is made again. For some seconds after that, new copies are made in the process's memory.
 """
 
+import errno
+import mmap
 import os
 import re
+import shutil
 import struct
 import time
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -25,9 +32,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutstore.errors import RolloutStoreError, StorageError
+from rolloutstore.errors import RolloutStoreError, RolloutStoreWarning, StorageError
+from rolloutstore.format.damage import BadFileError
 from rolloutstore.kernel.source import Indices
 from rolloutstore.platform import FileLock
+from rolloutstore.remote.threads import threads
 
 BLOCK = 1 << 14
 _STAMP = np.dtype("<u4")
@@ -37,25 +46,35 @@ _ERA_POLL_SECONDS = 0.1
 _PAGE = 1 << 12
 _KEY, _LEFTOVER = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]{32}\.old")
 _COPIED_BLOCKS = 256
+_DISK_SHARE = 3 / 4  # of the space that it could take: evicting needs some, and so do the user's checkpoints
+_SECONDS_IN_MEMORY, _BYTES_IN_MEMORY = 5, 1 << 28
+_WRONG_PLACE = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR  # which trying again would not mend
 Stamps = NDArray[np.uint32]
 
 
 class Copy:
     """One copy of a file, mapped. It stays whole for as long as it is held, whatever becomes of its name."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self.path, self.blocks = path, -(-size // BLOCK)
+    def __init__(self, path: Path, size: int, status: os.stat_result | None) -> None:
+        """`status` is that of the file at the path. Without it, the copy is in memory."""
+        self.path, self.blocks, self._status = path, -(-size // BLOCK), status
+        self.is_in_memory = status is None
         self.on_retired: Callable[[], None] = lambda: None
-        self._status = path.stat()
-        # Only a writable map is shared, and so sure to show later writes.
-        with pa.memory_map(str(path), "r+") as file:
-            address = file.read_buffer()
-        self.mapped = np.asarray(_Writable(address))
+        if status is None:
+            # Unlike a large NumPy array, this takes memory only for the pages that are written.
+            memory = mmap.mmap(-1, self.blocks * (BLOCK + _STAMP.itemsize), access=mmap.ACCESS_COPY)
+            self.mapped = np.frombuffer(memory, np.uint8)
+        else:
+            # Only a writable map is shared, and so sure to show later writes.
+            with pa.memory_map(str(path), "r+") as file:
+                self.mapped = np.asarray(_Writable(file.read_buffer()))
+            if not self.is_at(path.stat()):
+                raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being mapped", str(path))
         self.data, self.stamps = self.mapped[:size], self.mapped[self.blocks * BLOCK :].view(_STAMP)
         self.data.flags.writeable = False
 
     def is_at(self, status: os.stat_result) -> bool:
-        return os.path.samestat(status, self._status)
+        return self._status is not None and os.path.samestat(status, self._status)
 
 
 class _Writable:
@@ -73,14 +92,20 @@ class _Writable:
 
 class Cache:
     def __init__(self, folder: Path, limit: int) -> None:
-        self.folder, self.limit = folder, limit
+        self.folder, self.asked_limit = folder, limit
         self._blocks = folder / "blocks-1"
         self._copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
         self._era, self._era_read = 1, -_ERA_POLL_SECONDS
         self._allowance = 0  # bytes that the ledger has counted already
+        self._disk_limit = 0  # the most that the disk had room for since it last failed, or 0 if that is unknown
+        self._in_memory_until, self._bytes_in_memory, self._has_warned = 0.0, 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cache_at, (self.folder, self.limit)
+        return cache_at, (self.folder, self.asked_limit)
+
+    @property
+    def limit(self) -> int:
+        return min(self.asked_limit, self._disk_limit or self.asked_limit)
 
     def era(self) -> int:
         """It advances as the cache fills, and whenever something is evicted."""
@@ -91,23 +116,41 @@ class Cache:
         return self._era
 
     def open(self, key: str, size: int) -> Copy:
-        blocks = -(-size // BLOCK)
-        with self._errors():
-            if not (self._blocks / key).exists():
-                self._reserve(_overhead(blocks))
-            with self._locked(key), self._current(key, blocks):
-                copy = Copy(self._blocks / key, size)
+        blocks, path, copy = -(-size // BLOCK), self._blocks / key, None
+        if time.monotonic() >= self._in_memory_until:
+            with suppress(BadFileError), self._errors():
+                if not path.exists():
+                    self._reserve(_overhead(blocks))
+                with self._locked(key), self._current(key, blocks) as file:
+                    copy = Copy(path, size, os.fstat(file.fileno()))
+        copy = copy or Copy(path, size, None)
         self._copies[id(copy)] = copy
         return copy
 
     def add(self, copy: Copy, first: int, data: bytes) -> None:
         """Keeps the blocks that begin with `first`, unless they are there already."""
-        with self._errors():
-            self._reserve(len(data))
-        self.use(copy, np.arange(first, first + -(-len(data) // BLOCK)), data)
+        blocks = np.arange(first, first + -(-len(data) // BLOCK))
+        if copy.is_in_memory:
+            self._add_in_memory(copy, blocks, data)
+        else:
+            with self._errors():
+                self._reserve(len(data))
+            self.use(copy, blocks, data)
+
+    def _add_in_memory(self, copy: Copy, blocks: Indices, data: bytes) -> None:
+        with threads().lock:
+            for start, end in runs_of(blocks[copy.stamps[blocks] == 0]):
+                part = np.frombuffer(data, np.uint8)[(start - blocks[0]) * BLOCK : (end - blocks[0]) * BLOCK]
+                copy.mapped[start * BLOCK :][: len(part)] = part
+                copy.stamps[start:end] = np.iinfo(_STAMP).max
+            self._bytes_in_memory += len(data)
+        if self._bytes_in_memory > min(_BYTES_IN_MEMORY, self.asked_limit):
+            self._let_go()
 
     def use(self, copy: Copy, blocks: Indices, data: bytes | None = None) -> None:
         """Stamps those of these sorted blocks that the cache has, and makes sure that `copy` has them too."""
+        if copy.is_in_memory:
+            return
         first, stop = int(blocks[0]), int(blocks[-1]) + 1
         with self._errors(), self._locked(copy.path.name), self._current(copy.path.name, copy.blocks) as file:
             is_current, at = copy.is_at(os.fstat(file.fileno())), copy.blocks * BLOCK + first * _STAMP.itemsize
@@ -129,7 +172,7 @@ class Cache:
 
     def discard(self, key: str) -> None:
         """Forgets a file, since some of its bytes are wrong."""
-        with self._errors(), self._locked(key):
+        with suppress(BadFileError), self._errors(), self._locked(key):
             self._retire(key)
 
     @contextmanager
@@ -139,10 +182,17 @@ class Cache:
         except OSError as error:
             if isinstance(error, RolloutStoreError):
                 raise
-            raise StorageError(
-                f"The cache in {str(self.folder)!r} cannot be used: {error}. Give a cache_dir on a local disk that "
-                "you can write to, and a cache_bytes that fits it."
-            ) from error
+            problem = f"The cache in {str(self.folder)!r} cannot be used: {error}."
+            if error.errno in _WRONG_PLACE:
+                raise StorageError(f"{problem} Give a cache_dir on a local disk that you can write to.") from error
+            self._in_memory_until = time.monotonic() + _SECONDS_IN_MEMORY
+            self._disk_limit = self._allowance = 0
+            was_deleted = isinstance(error, FileNotFoundError | FileExistsError)
+            if not (was_deleted or self._has_warned):
+                self._has_warned = True
+                advice = "While that lasts, rows are fetched more often. Free some space, or give another cache_dir."
+                warnings.warn(f"{problem} {advice}", RolloutStoreWarning, stacklevel=1)
+            raise BadFileError(f"it could not be cached ({error})") from error
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[None]:
@@ -184,13 +234,18 @@ class Cache:
     def _enter(self, era: int) -> None:
         if era != self._era:
             self._era = era
-            for copy in filter(None, (reference() for reference in self._copies.valuerefs())):
-                try:
-                    is_current = copy.is_at(copy.path.stat())
-                except OSError:
-                    is_current = False
-                if not is_current:
-                    copy.on_retired()
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Has readers let go of the copies that are no longer the cache's, and of those in memory."""
+        self._bytes_in_memory = 0
+        for copy in filter(None, (reference() for reference in self._copies.valuerefs())):
+            try:
+                is_current = copy.is_at(copy.path.stat())
+            except OSError:
+                is_current = False
+            if not is_current:
+                copy.on_retired()
 
     def _read_ledger(self) -> tuple[int, ...] | None:
         with suppress(OSError, struct.error):
@@ -204,14 +259,18 @@ class Cache:
         if self._allowance >= count:
             self._allowance -= count
             return
-        spare = min(self.limit // 512, 1 << 24)  # so that most writes need not wait for the ledger
         with self._locked(""):
             # The clock keeps eras in order even if the ledger is lost.
             used, era, added = self._read_ledger() or (_total(self._survey()), int(time.time()), 0)
-            if used + count + spare > self.limit:
-                used, added = self._evict(used, self.limit * 7 // 8 - count - spare), self.limit
+            # It only grows: evicted blocks that readers still hold would otherwise cause one eviction after another.
+            fitting = int((used + shutil.disk_usage(self._blocks).free) * _DISK_SHARE)
+            self._disk_limit = max(self._disk_limit, fitting, 1)
+            limit = self.limit
+            spare = min(limit // 512, 1 << 24)  # so that most writes need not wait for the ledger
+            if used + count + spare > limit:
+                used, added = self._evict(used, limit * 7 // 8 - count - spare), limit
             used, added = used + count + spare, added + count + spare
-            if added >= self.limit // _ERAS:
+            if added >= limit // _ERAS:
                 era, added = era + 1, 0
             with FileIO(os.open(self._blocks / "ledger", os.O_WRONLY | os.O_CREAT | _BINARY, 0o666), "w") as file:
                 file.write(_LEDGER.pack(used, era, added))
@@ -254,11 +313,17 @@ class Cache:
                 _delete(path)
                 stamps = _read_stamps(old)
                 if len(stamps) == len(dropped) and (stamps := np.where(dropped, 0, stamps).astype(_STAMP)).any():
-                    with self._current(key, len(stamps)) as new:
-                        for start, end in runs_of(np.flatnonzero(stamps), _COPIED_BLOCKS):
-                            old.seek(start * BLOCK)
-                            _write(new, start * BLOCK, memoryview(old.read((end - start) * BLOCK)))
-                        _write(new, len(stamps) * BLOCK, stamps.data.cast("B"))
+                    try:
+                        self._copy_blocks(old, key, stamps)
+                    except OSError:  # on a full disk, the blocks that should stay go too
+                        self._retire(key)
+
+    def _copy_blocks(self, old: FileIO, key: str, stamps: Stamps) -> None:
+        with self._current(key, len(stamps)) as new:
+            for start, end in runs_of(np.flatnonzero(stamps), _COPIED_BLOCKS):
+                old.seek(start * BLOCK)
+                _write(new, start * BLOCK, memoryview(old.read((end - start) * BLOCK)))
+            _write(new, len(stamps) * BLOCK, stamps.data.cast("B"))
 
 
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -299,7 +364,7 @@ def _total(files: dict[str, Stamps]) -> int:
 def _read_stamps(file: FileIO) -> Stamps:
     blocks, rest = divmod(file.seek(0, os.SEEK_END), BLOCK + _STAMP.itemsize)
     file.seek(blocks * BLOCK)
-    return np.frombuffer(b"" if rest else file.readall(), _STAMP)
+    return np.frombuffer(b"" if rest else file.read(blocks * _STAMP.itemsize), _STAMP)
 
 
 def _write(file: FileIO, offset: int, data: memoryview) -> None:

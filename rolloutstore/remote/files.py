@@ -34,8 +34,12 @@ class RemoteFiles(Files):
     is_lazy = True
 
     def __init__(self, remote: Remote, cache: Cache) -> None:
-        self.remote, self.cache, self.room = remote, cache, cache.limit
+        self.remote, self.cache = remote, cache
         self.root = remote.place if isinstance(remote.place, Path) else None
+
+    @property
+    def room(self) -> int:
+        return self.cache.limit
 
     def describe(self, name: str = "") -> str:
         return self.remote.describe(name)
@@ -76,7 +80,7 @@ class RemoteFiles(Files):
     @contextmanager
     def uncached(self) -> Iterator[Files]:
         with tempfile.TemporaryDirectory(prefix="rolloutstore-", ignore_cleanup_errors=True) as folder:
-            yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.limit, _SCRATCH_BYTES)))
+            yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.asked_limit, _SCRATCH_BYTES)))
 
 
 def _is_sealed(manifest: bytes) -> bool:
@@ -90,7 +94,7 @@ class _CachedFile(FileBytes):
         content = repr((name, entry.size, entry.crc32c, provenance and provenance.origin))
         self._key = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
         self._copy = cache.open(self._key, entry.size)
-        self._path = str(self._copy.path)
+        self._path = str(id(self._copy) if self._copy.is_in_memory else self._copy.path)  # what a request fills
         self._longest = int(np.clip(cache.limit // 64, *_LONGEST_REQUEST)) // BLOCK
         self._next_block, self._extra_blocks = -1, 0
         super().__init__(self._copy.data, entry)
@@ -163,7 +167,7 @@ class _CachedFile(FileBytes):
         data = self._remote.read_range(self._name, start, stop, self.entry.size)
         if len(data) > stop - start:
             start = 0
-            if len(data) > self._cache.limit // 4:
+            if len(data) > self._cache.asked_limit // 4:
                 raise StorageError(
                     f"The server of {self._remote.describe(self._name)!r} ignores ranges and sends whole files, which "
                     "are too large for the cache. Raise cache_bytes, or copy the store with `rolloutstore pull`."

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from itertools import islice
 from pathlib import Path
@@ -107,21 +108,81 @@ def test_the_cache_may_be_deleted_while_it_is_read(folder, web, tmp_path):
         shutil.rmtree(tmp_path / "c")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be deleted there")
+def test_the_cache_may_be_deleted_in_the_middle_of_any_write(folder, tmp_path, monkeypatch):
+    def delete():
+        while not done.wait(0.003):
+            shutil.rmtree(tmp_path / "c", ignore_errors=True)
+
+    monkeypatch.setattr(cache, "_SECONDS_IN_MEMORY", 0.05)  # so that it keeps coming back to the disk
+    local, done = write_store(folder, 8, 100), threading.Event()
+    (deleter := threading.Thread(target=delete)).start()
+    try:
+        assert same_batches(loader(rs.open(folder, cache_dir=tmp_path / "c", cache_bytes=5e5)), loader(local))
+    finally:
+        done.set()
+        deleter.join()
+
+
 def test_a_bound_on_maps_holds_too(folder, web, monkeypatch, unmerged):
     local = write_store(folder, 12, 20, 1)
     monkeypatch.setattr(open_segment, "MAX_MAPS", 3)
     assert same_batches(loader(rs.open(web)), loader(local))
 
 
-def test_a_full_disk_is_named_and_passes(folder, web, monkeypatch):
+@pytest.mark.parametrize("codec", ["lz4", "keyframe", "video"])
+@pytest.mark.parametrize("is_full_at_first", [True, False])
+def test_a_full_disk_costs_only_fetches_and_passes(folder, web, server, monkeypatch, tmp_path, codec, is_full_at_first):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    local, store = write_store(folder, 2), rs.open(web)
-    with monkeypatch.context() as patch, pytest.raises(rs.StorageError, match=r"No space.*cache_bytes"):
+    local, options = write_store(folder, 4, codec=codec), {"cache_dir": tmp_path / "c", "cache_bytes": 3e5}
+    store = None if is_full_at_first else rs.open(web, **options)
+    if store:
+        store[0]["obs"][0]
+    with monkeypatch.context() as patch, pytest.warns(rs.RolloutStoreWarning, match="No space.*fetched more often"):
         patch.setattr(cache, "_write", full)
-        store[0]["obs"][:]
-    assert same_rows(store, local)
+        store = store or rs.open(web, **options)
+        assert same_batches(loader(store), loader(local)) and same_rows(store.save(tmp_path / "copy"), local)
+    assert same_rows(rs.open(web, cache_dir=tmp_path / "c"), local)
+    server.forget()
+    assert same_rows(rs.open(web, cache_dir=tmp_path / "c"), local) and len(server.requests) == 1
+
+
+ON_A_SMALL_DISK = """
+import pathlib, shutil, sys, warnings, numpy as np, rolloutstore as rs
+url, folder, disk = sys.argv[1:]
+
+def train():
+    stores = rs.open(url, cache_dir=f"{disk}/cache"), rs.open(folder)
+    there, here = (rs.Loader(rs.Windows(s, 8, stride=8), 8, output="numpy") for s in stores)
+    assert all(np.array_equal(got["obs"], want["obs"]) for got, want in zip(there, here, strict=True))
+
+warnings.simplefilter("ignore")
+train()
+assert sum(path.stat().st_blocks * 512 for path in pathlib.Path(disk).rglob("*")) < 2.7e6
+pathlib.Path(disk, "checkpoint").write_bytes(bytes(shutil.disk_usage(disk).free))
+train()
+shutil.rmtree(f"{disk}/cache")
+pathlib.Path(disk, "another").write_bytes(bytes(shutil.disk_usage(disk).free))
+train()
+"""
+
+
+def test_a_disk_smaller_than_cache_bytes_is_not_filled_and_may_fill_up(folder, web, tmp_path, unmerged):
+    (disk := tmp_path / "disk").mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=3m tmpfs "$0" && exec "$@"', disk]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    write_store(folder, 40, 40, 1, codec="raw")
+    subprocess.run([*mounted, sys.executable, "-c", ON_A_SMALL_DISK, web, folder, disk], check=True)
+
+
+def test_a_cache_dir_that_can_never_work_is_refused(folder, web, tmp_path):
+    write_store(folder, 2)
+    (tmp_path / "file").touch()
+    with pytest.raises(rs.StorageError, match="Give a cache_dir"):
+        rs.open(web, cache_dir=tmp_path / "file" / "cache")
 
 
 READER = """
