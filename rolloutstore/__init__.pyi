@@ -41,6 +41,8 @@ from .store.store import merge as merge
 from .store.store import open as open
 from .store.store import repair as repair
 from .store.store import wait_for as wait_for
+from .store.transfer.transfer import pull as pull
+from .store.transfer.transfer import push as push
 from .store.writer import Writer as Writer
 from .training.pool import Pool as Pool
 

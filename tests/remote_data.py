@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -22,10 +23,15 @@ class Request(NamedTuple):
     headers: dict
 
 
+class Redirect(NamedTuple):
+    location: str
+
+
 class Server(ThreadingHTTPServer):
     """Serves a folder. To a reader it is an S3 server too, whose buckets are the folder's folders.
 
     `fault(request)` may name what goes wrong: a status, "cut", "short", "flip", "shift", "whole" or "silent".
+    It may also give a Redirect. The server is a proxy too, which answers for every address from its own folder.
     """
 
     request_queue_size = 256
@@ -35,13 +41,30 @@ class Server(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.fault, self.delay = lambda request: None, 0
         self.requests, self.sent, self.at_once, self.most_at_once = [], 0, 0, 0
+        self.sockets = set()
         self.lock, self.ended = threading.Lock(), threading.Event()
+
+    def process_request_thread(self, request, client_address):
+        self.sockets.add(request)
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self.sockets.remove(request)
 
     def forget(self):
         self.requests, self.sent, self.most_at_once = [], 0, 0
 
     def handle_error(self, request, client_address):
         """Clients hang up."""
+
+
+@contextmanager
+def serving(folder):
+    with Server(folder) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.ended.set()
+        server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -63,13 +86,15 @@ class _Handler(BaseHTTPRequestHandler):
         path = server.folder / request.path
         if fault == "silent":
             self.close_connection = True
-            server.ended.wait(20)
+            server.ended.wait(100)
+        elif isinstance(fault, Redirect):
+            self.reply(302, b"", {"Location": fault.location})
         elif isinstance(fault, int) or not path.is_file():
             self.reply(fault if isinstance(fault, int) else 404, b"", {"Retry-After": "1"} if fault == 429 else {})
         else:
             self.send_file(path, None if fault == "whole" else asked, fault)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def send_file(self, path, asked, fault):
         size = path.stat().st_size
@@ -134,6 +159,13 @@ def same_batches(got, want):
 
 def loader(store, length=1, batch_size=16, fields=None, **options):
     return rs.Loader(rs.Windows(store, length, fields=fields), batch_size, output="numpy", **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def bytes_under(folder):

@@ -14,8 +14,6 @@ from benchmarks.remote import data, seaweed, trials
 from benchmarks.remote.delay import delayed
 from benchmarks.sets import CACHE, FULL, DataSets
 from rolloutstore.format.disk import folder_bytes
-from rolloutstore.store.places import files_of
-from rolloutstore.store.transfer.transfer import transfer
 
 # Batch size and window length.
 SHAPES = {"simulator": [(64, 1), (16, 16)], "jpeg": [(64, 1), (16, 16)]}
@@ -39,7 +37,7 @@ def _arguments() -> argparse.Namespace:
 
 def _compare(name: str, made: data.Data, direct: str, arguments: argparse.Namespace) -> None:
     url, size = f"s3://{seaweed.BUCKET}/{name}", folder_bytes(made.folder / "store")
-    transfer(files_of(made.folder / "store"), files_of(f"{url}/store", seaweed.options_for(direct)))
+    rs.push(made.folder / "store", f"{url}/store", storage_options=seaweed.options_for(direct))
     system = fs.S3FileSystem(**seaweed.options_for(direct))
     fs.copy_files(made.folder / "lance", f"{seaweed.BUCKET}/{name}/lance", destination_filesystem=system)
     print(f"{name}: {size / 1e6:.0f} MB, and {folder_bytes(made.folder / 'lance') / 1e6:.0f} MB in Lance")
@@ -69,7 +67,7 @@ def _segments(folder: Path, direct: str) -> None:
                 writer.add({"reward": np.zeros(100)})
                 writer.commit()
     url = f"s3://{seaweed.BUCKET}/segments"
-    transfer(files_of(folder), files_of(url, seaweed.options_for(direct)))
+    rs.push(folder, url, storage_options=seaweed.options_for(direct))
     with delayed(direct) as (endpoint, counts):
         found = trials.run(counts, trials.opening, url, endpoint, counts)
     print(

@@ -3,16 +3,21 @@
 import click
 
 from rolloutstore.cli.store_argument import STORE, Place
-from rolloutstore.store.places import files_of
-from rolloutstore.store.transfer.transfer import transfer
-from rolloutstore.text import counted, printable, size_text
+from rolloutstore.store.transfer import transfer
+from rolloutstore.text import printable
 
 
 @click.command()
 @click.argument("store", type=STORE)
 @click.argument("url", type=STORE)
-def push(store: Place, url: Place) -> None:
-    """Send what a copy of STORE at URL lacks, and its manifest last.
+@click.option(
+    "--verify/--no-verify",
+    default=None,
+    help="Look for damage in every file there, or only in those written since the last push. By default a folder is "
+    "read whole, and a bucket is not.",
+)
+def push(store: Place, url: Place, verify: bool | None) -> None:
+    """Send what the copy of STORE at URL lacks or has damaged.
 
     URL is s3://, gs://, az://, hf:// or a folder. Another store there, or a diverged one, is refused, and nothing
     is deleted. Run it again to resume, or to send what is new.
@@ -21,14 +26,4 @@ def push(store: Place, url: Place) -> None:
     Example:
       rolloutstore push car.rollouts s3://bucket/car.rollouts
     """
-    bring_up_to_date(url, store)
-
-
-def bring_up_to_date(target: Place, source: Place) -> None:
-    done = transfer(files_of(source), files_of(target))
-    episodes = sum(int(entry.is_live().sum()) for entry in done.manifest.segments)
-    holds = f"{counted(episodes, 'episode')}, {counted(done.manifest.steps, 'step')}"
-    if done.was_behind:
-        click.echo(printable(f"Copied {counted(done.files, 'file')}, {size_text(done.bytes)}, to {target}: {holds}"))
-    else:
-        click.echo(printable(f"{target} is up to date: {holds}"))
+    click.echo(printable(str(transfer.push(store, url, verify=verify))))

@@ -1,8 +1,9 @@
 """A wide column on disk: a Zarr v3 array in one shard file, whose inner chunks are whole rows."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numcodecs import blosc
@@ -41,10 +42,32 @@ def tables_bytes(location: Location, rows: int) -> int:
 
 def read_tables(file: FileBytes, location: Location, rows: int) -> Tables:
     tail = file.part(file.entry.size - tables_bytes(location, rows), file.entry.size)
-    split = len(tail) - 4 - 16 * -(-rows // location.chunk_rows)
-    if hex_crc32c(tail[:-4]) != file.entry.crc32c or crc32c(tail[split:-4]) != int.from_bytes(tail[-4:].data, "little"):
+    return _parse_tables(tail, -(-rows // location.chunk_rows), file.entry)
+
+
+def _parse_tables(tail: NDArray[np.uint8], chunks: int, entry: FileEntry) -> Tables:
+    split = len(tail) - 4 - 16 * chunks
+    if hex_crc32c(tail[:-4]) != entry.crc32c or crc32c(tail[split:-4]) != int.from_bytes(tail[-4:].data, "little"):
         raise BadFileError("its chunk index fails its checksum, or belongs to another store")
     return Tables(tail[split:-4].view("<u8").reshape(-1, 2), tail[:split].view("<u4") if split else None)
+
+
+def checked_chunks(file: BinaryIO, entry: FileEntry) -> Iterator[bytes]:
+    """Reads a whole shard, whatever its codec and rows: the index's last entry says where the tables begin."""
+    file.seek(max(entry.size - 20, 0))
+    file.seek(min(int.from_bytes(file.read(8), "little") + int.from_bytes(file.read(8), "little"), entry.size))
+    tail = file.read()
+    # In format 1 the index is the only table, so its own checksum is the one that the manifest has.
+    has_checksums = tail[:-5:-1].hex() != entry.crc32c
+    count = (len(tail) - 4) // (20 if has_checksums else 16)
+    places, checksums = _parse_tables(np.frombuffer(tail, np.uint8), count, entry)
+    for number, (start, size) in enumerate(places.tolist()):
+        file.seek(start)
+        chunk = file.read(size)
+        stated = int.from_bytes(chunk[-4:], "little")
+        if stated != crc32c(chunk[:-4]) or (checksums is not None and stated != checksums[number]):
+            raise BadFileError("it fails its checksum")
+        yield chunk
 
 
 def blosc_settings(codec: str, column: Column) -> dict[str, Any]:

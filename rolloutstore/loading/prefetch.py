@@ -5,7 +5,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.loading.output import BufferPool
+from rolloutstore.remote.threads import Workers
 from rolloutstore.sampling.fields.reader import Noise, Outputs
 from rolloutstore.sampling.schedule import Draw, Schedule
 from rolloutstore.sampling.windows import Windows
@@ -43,7 +43,7 @@ class Prefetcher:
         self._epoch, self._next = epoch, start
         self._ahead = ahead if schedule.max_ahead is None else min(ahead, schedule.max_ahead)
         self._queue: deque[_Group] = deque()
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Workers | None = None
         self._pid = os.getpid()
         self._outputs: dict[int, Outputs] = {}  # by span
         self._decoding = 0
@@ -113,7 +113,7 @@ class Prefetcher:
 
     def _submit(self, fill: Callable[[], None]) -> Callable[[], None]:
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self._threads, _THREAD_NAME)
+            self._pool = Workers(self._threads, _THREAD_NAME)
         return self._pool.submit(fill).result
 
 

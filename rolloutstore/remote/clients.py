@@ -1,14 +1,20 @@
 """The libraries that talk to servers, behind one small interface: pyarrow.fs, and fsspec for the web and the Hub."""
 
+import math
 import os
 import shutil
+import string
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, NamedTuple
+from urllib.parse import quote, urlsplit
 
+import msgspec
 import pyarrow as pa
 
 from rolloutstore.errors import ArgumentError, missing_extra
@@ -25,6 +31,33 @@ _S3_NAMES = {
     "endpoint_url": "endpoint_override",
     "region_name": "region",
 }
+# A query gives every option as text. These are the libraries' options that are not text.
+_SECONDS, _COUNT = Annotated[float, msgspec.Meta(gt=0, le=1e6)], Annotated[int, msgspec.Meta(ge=0)]
+_OPTION_TYPES: dict[str, Any] = {
+    "allow_bucket_creation": bool,
+    "allow_bucket_deletion": bool,
+    "allow_delayed_open": bool,
+    "anon": bool,
+    "anonymous": bool,
+    "background_writes": bool,
+    "block_size": _COUNT,
+    "check_directory_existence_before_creation": bool,
+    "connect_timeout": _SECONDS,
+    "credential_token_expiration": datetime,
+    "expand_info": bool,
+    "force_virtual_addressing": bool,
+    "live_follow": bool,
+    "load_frequency": _COUNT,
+    "max_workers": _COUNT,
+    "request_timeout": _SECONDS,
+    "retry_time_limit": timedelta,
+    "timeout": _SECONDS,
+}
+
+
+class Listed(NamedTuple):
+    size: int
+    written_at: float  # by the server's clock, or infinity if it does not say
 
 
 class Client(ABC):
@@ -38,8 +71,8 @@ class Client(ABC):
     def read_range(self, path: str, start: int, stop: int) -> bytes:
         """Of a file that never changes. It may give fewer bytes, or the whole file."""
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file below a folder, by its path from there."""
+    def listing(self, folder: str) -> dict[str, Listed]:
+        """Every file below a folder, by its path from there."""
         raise NotImplementedError
 
     def write(self, path: str, source: BinaryIO) -> None:
@@ -91,11 +124,15 @@ class _Arrow(Client):
             if len(data) != stop - start:  # opening it anew tells whether it has gone or changed
                 self._handles.pop(path, None)
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def listing(self, folder: str) -> dict[str, Listed]:
         from pyarrow.fs import FileSelector
 
         found = self._system.get_file_info(FileSelector(folder.rstrip("/"), allow_not_found=True, recursive=True))
-        return {info.path.removeprefix(folder): info.size for info in found if info.is_file}
+        return {
+            info.path.removeprefix(folder): Listed(info.size, info.mtime_ns / 1e9 if info.mtime_ns else math.inf)
+            for info in found
+            if info.is_file
+        }
 
     def write(self, path: str, source: BinaryIO) -> None:
         with self._system.open_output_stream(path, compression=None) as file:
@@ -114,10 +151,13 @@ class _S3(_Arrow):
             "retry_strategy": fs.AwsStandardS3RetryStrategy(1),  # Remote retries, in one way for all servers
             **{_S3_NAMES.get(name, name): value for name, value in given.items()},
         }
-        if not options.get("region"):
-            # Amazon refuses a request that is signed for another region than the bucket's.
-            default = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-            options["region"] = default if options["endpoint_override"] else fs.resolve_s3_region(bucket)
+        region = options.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        region, endpoint = region or "us-east-1", options["endpoint_override"]
+        server = endpoint or f"{bucket}.s3.{region}.amazonaws.com"
+        options.setdefault("proxy_options", proxy_for(_with_scheme(server, options.get("scheme") or "https")))
+        # Amazon refuses a request that is signed for another region than the bucket's. pyarrow asks without a proxy.
+        must_ask = not (options.get("region") or endpoint or options["proxy_options"])
+        options["region"] = fs.resolve_s3_region(bucket) if must_ask else region
         # A file system gets as many connections as Arrow has I/O threads when it is made.
         threads = pa.io_thread_count()
         pa.set_io_thread_count(max(threads, REQUESTS_AT_ONCE))
@@ -155,31 +195,56 @@ class _Azure(_Arrow):
 class _Web(Client):
     def __init__(self, options: dict[str, Any]) -> None:
         import aiohttp
+        from fsspec.asyn import sync
         from fsspec.implementations.http import HTTPFileSystem
+        from yarl import URL
 
+        class Request(aiohttp.ClientRequest):
+            """Made for each redirect too. aiohttp's `trust_env` would also send the passwords of ~/.netrc."""
+
+            def __init__(self, method: str, url: URL, *, proxy: URL | None = None, **others: Any) -> None:
+                # A signature is of the exact text, so only what no address may hold is escaped, such as a space.
+                url = URL(quote(str(url), string.punctuation, errors="surrogateescape"), encoded=True)
+                if proxy is None and (named := proxy_of_server(str(url.origin()))):
+                    proxy = URL(named)
+                super().__init__(method, url, proxy=proxy, **others)
+
+        proxy_of_server = cache(proxy_for)
         timeout = options.pop("timeout", _SILENT_SECONDS)
         if not isinstance(timeout, aiohttp.ClientTimeout):
             timeout = aiohttp.ClientTimeout(None, sock_connect=min(timeout, _CONNECT_SECONDS), sock_read=timeout)
         # A range of a compressed reply is not a range of the file.
         options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
-        self._system = HTTPFileSystem(timeout=timeout, skip_instance_cache=True, **options)
+        session = {"request_class": Request, "requote_redirect_url": False, **(options.get("client_kwargs") or {})}
+        options |= {"client_kwargs": session, "encoded": True}
+        system = self._system = HTTPFileSystem(timeout=timeout, skip_instance_cache=True, **options)
+        # fsspec would close the sockets only once Python has looked for cycles.
+        weakref.finalize(self, system.close_session, system.loop, sync(system.loop, system.set_session))
 
     def read(self, path: str) -> bytes:
-        return bytes(self._system.cat_file(path))
+        return self._get(path)
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
         try:
-            return bytes(self._system.cat_file(path, start, stop))
+            return self._get(path, start, stop)
         except Exception as error:
             if getattr(error, "status", None) != 416:  # the range begins past the end
                 raise
             return b""
+
+    def _get(self, path: str, *bounds: int) -> bytes:
+        from yarl import URL
+
+        address, mark, query = path.partition("?")
+        return bytes(self._system.cat_file(f"{URL(address)}{mark}{query}", *bounds))
 
 
 class _Hub(Client):
     def __init__(self, options: dict[str, Any]) -> None:
         from huggingface_hub import HfFileSystem
 
+        if isinstance(token := options.get("token"), str):
+            options["token"] = {"true": True, "false": False}.get(token.lower(), token)
         self._system = HfFileSystem(skip_instance_cache=True, **options)
         self._writing = threading.Lock()  # each file is a commit, and a branch takes one at a time
 
@@ -190,11 +255,15 @@ class _Hub(Client):
     def read_range(self, path: str, start: int, stop: int) -> bytes:
         return bytes(self._system.cat_file(path, start, stop, cache_type="none"))  # or it reads 5 MB ahead
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def listing(self, folder: str) -> dict[str, Listed]:
+        def listed(info: dict[str, Any]) -> Listed:
+            commit = info.get("last_commit")
+            return Listed(info["size"], commit.date.timestamp() if commit else math.inf)
+
         self._system.invalidate_cache()
-        found: Any = self._system.find(folder.rstrip("/"), detail=True)
+        found: Any = self._system.find(folder.rstrip("/"), detail=True, expand_info=True)
         prefix = self._system.resolve_path(folder.rstrip("/")).unresolve()  # as it spells it
-        return {path.removeprefix(f"{prefix}/"): info["size"] for path, info in found.items()}
+        return {path.removeprefix(f"{prefix}/"): listed(info) for path, info in found.items()}
 
     def write(self, path: str, source: BinaryIO) -> None:
         with self._writing, self._system.open(path, "wb") as file:
@@ -204,13 +273,13 @@ class _Hub(Client):
 def connect(place: Path | Url, options: Mapping[str, Any]) -> Client:
     if not isinstance(place, Url):
         return _Folder()
-    given = dict(options)
     try:
+        given = {name: _typed(name, value) for name, value in options.items()}
         if place.scheme not in BUCKETS:
             return _Hub(given) if place.scheme == "hf" else _Web(given)
         if "anon" in given:
             given["anonymous"] = given.pop("anon")
-        return {"s3": _S3, "gs": _Google, "az": _Azure}[place.scheme](place.location.partition("/")[0], given)
+        return {"s3": _S3, "gs": _Google, "az": _Azure}[place.scheme](place.host, given)
     except ImportError:
         if place.scheme not in BUCKETS:
             raise missing_extra(f"A store at {place.scheme}://", "remote") from None
@@ -218,3 +287,26 @@ def connect(place: Path | Url, options: Mapping[str, Any]) -> Client:
     except (TypeError, ValueError) as error:
         problem = place.hide_secrets(str(error), options)
     raise ArgumentError(f"{place!r} cannot be opened with the storage options {sorted(options)}: {problem}")
+
+
+def _typed(name: str, value: Any) -> Any:
+    if name not in _OPTION_TYPES or not isinstance(value, str):
+        return value
+    try:
+        return msgspec.convert(value, _OPTION_TYPES[name], strict=False)
+    except msgspec.ValidationError:
+        kinds = {bool: "true or false", datetime: "a time such as 2030-01-31T12:00:00Z", _COUNT: "a whole number"}
+        raise ValueError(f"{name} must be {kinds.get(_OPTION_TYPES[name], 'a number of seconds above 0')}.") from None
+
+
+def proxy_for(address: str) -> str | None:
+    """As http_proxy, https_proxy and no_proxy say."""
+    from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+    parts = urlsplit(address)
+    proxy = getproxies_environment().get(parts.scheme)
+    return _with_scheme(proxy, "http") if proxy and not proxy_bypass_environment(parts.netloc) else None
+
+
+def _with_scheme(address: str, scheme: str) -> str:
+    return address if "://" in address else f"{scheme}://{address}"

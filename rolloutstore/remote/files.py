@@ -20,7 +20,7 @@ from rolloutstore.format.manifest_document import seal
 from rolloutstore.kernel.source import Indices
 from rolloutstore.remote.cache import BLOCK, Cache
 from rolloutstore.remote.remote import Remote
-from rolloutstore.remote.threads import at_once, threads
+from rolloutstore.remote.threads import at_once, result_of, threads
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -113,7 +113,7 @@ class _CachedFile(FileBytes):
             self._cache.use(self._copy, blocks)
             if len(missing := blocks[stamps[blocks] == 0]):
                 for request in self._request(self._with_read_ahead(missing)):
-                    request.result()
+                    result_of(request)
             # A request that another copy of the file made has filled that one.
             if stamps[blocks].all():
                 return

@@ -1,43 +1,119 @@
-"""The threads that wait for servers. A forked child gets its own."""
+"""The threads that wait for servers. A forked child gets its own.
 
+A call into a server's library cannot be interrupted, and may take minutes. So it runs on a daemon thread, and every
+other thread waits in short steps, between which it notices that Ctrl-C has made its work pointless.
+"""
+
+import atexit
+import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from contextlib import contextmanager, suppress
 from typing import TypeVar
+
+from rolloutstore.errors import StorageError
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 REQUESTS_AT_ONCE = 64
 _NAME = "rolloutstore-remote"
+_STEP_SECONDS = 0.25
+_EXIT_SECONDS = 2
+_own = threading.local()
+_is_ending = threading.Event()
+
+
+class Workers(ThreadPoolExecutor):
+    """A pool whose threads stop waiting for servers once it is shut down."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._is_closed = is_closed = threading.Event()
+        super().__init__(count, name, lambda: setattr(_own, "is_closed", is_closed))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
+        self._is_closed.set()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+    def each(self, function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        futures = [self.submit(function, item) for item in items]
+        try:
+            return [result_of(future) for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def raise_if_unwanted() -> None:
+    """On a thread of Workers that were shut down, or whose program is ending: Python would wait for that thread."""
+    is_closed = getattr(_own, "is_closed", None)
+    if is_closed and (is_closed.is_set() or _is_ending.is_set()):
+        raise StorageError("A request was given up, since the work that needed it has ended.")
+
+
+def result_of(future: Future[_R]) -> _R:
+    while not future.done():
+        raise_if_unwanted()
+        with suppress(FutureTimeoutError):
+            future.exception(_STEP_SECONDS)
+    return future.result()
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        raise_if_unwanted()
+        time.sleep(min(left, _STEP_SECONDS))
+
+
+def interruptibly(call: Callable[[], _R]) -> _R:
+    """If the wait is given up, the call runs on by itself until it ends or the program does."""
+    future: Future[_R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    raise_if_unwanted()
+    threading.Thread(target=run, name=f"{_NAME}-call", daemon=True).start()
+    return result_of(future)
 
 
 class Threads:
     """Those of `requests` never wait for another task, so the others may wait for them."""
 
     def __init__(self) -> None:
-        self.requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, f"{_NAME}-request")
-        self.readers = ThreadPoolExecutor(REQUESTS_AT_ONCE, f"{_NAME}-reader")
+        self.requests = Workers(REQUESTS_AT_ONCE, f"{_NAME}-request")
+        self.readers = Workers(REQUESTS_AT_ONCE, f"{_NAME}-reader")
         # Apart from the readers, so that what is needed now does not queue behind what is needed later.
-        self.ahead = ThreadPoolExecutor(REQUESTS_AT_ONCE // 2, f"{_NAME}-ahead")
+        self.ahead = Workers(REQUESTS_AT_ONCE // 2, f"{_NAME}-ahead")
         self.lock = threading.Lock()
         self.pending: dict[tuple[str, int], Future[None]] = {}  # the request for a block of a cached file
         self.connecting = threading.Lock()
-        self._calls, self._forks, self._changed = 0, 0, threading.Condition()
+        self._calls, self._lone_calls, self._forks, self._changed = 0, 0, 0, threading.Condition()
 
     @contextmanager
-    def no_fork(self) -> Iterator[None]:
-        """Around a call into a cloud's C++ library, whose locks a child would otherwise inherit as held."""
+    def native_call(self, *, alone: bool = False) -> Iterator[None]:
+        """Around a call into a cloud's C++ library. Forks wait for it, or a child would inherit its locks as held.
+
+        Making a client must be done `alone`: pyarrow holds the GIL while it waits for all other calls to end.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: not self._forks)
+            self._lone_calls += alone
+            self._changed.wait_for(lambda: not self._forks and not (self._calls if alone else self._lone_calls))
             self._calls += 1
         try:
             yield
         finally:
             with self._changed:
                 self._calls -= 1
+                self._lone_calls -= alone
                 self._changed.notify_all()
 
     def count_fork(self, change: int) -> None:
@@ -47,6 +123,10 @@ class Threads:
             self._changed.notify_all()
             self._changed.wait_for(lambda: not (self._forks and self._calls))
 
+    def calls_end_within(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._calls, seconds)
+
 
 _by_process: dict[int, Threads] = {}
 
@@ -55,6 +135,20 @@ def threads() -> Threads:
     return _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), Threads())
 
 
+def _end_program() -> None:
+    """pyarrow's cleanup waits for every call to time out, and C++ destructors crash without that cleanup."""
+    _is_ending.set()
+    if sys.platform == "linux" and not threads().calls_end_within(_EXIT_SECONDS):
+        from pyarrow import fs
+
+        library = ctypes.CDLL(None)
+        if hasattr(library, "on_exit"):  # glibc
+            library.on_exit(library._exit, None)  # leaves with the same status, after Python's own cleanup
+            atexit.unregister(fs.ensure_s3_finalized)
+
+
+# Unlike `atexit`, this runs before Python waits for the threads of pools. concurrent.futures uses it too.
+threading._register_atexit(_end_program)  # type: ignore[attr-defined]
 if sys.platform != "win32":
     os.register_at_fork(before=lambda: threads().count_fork(1), after_in_parent=lambda: threads().count_fork(-1))
 
@@ -64,4 +158,4 @@ def at_once(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterable[_R]:
     listed = list(items)
     if len(listed) < 2 or threading.current_thread().name.startswith(_NAME):
         return map(function, listed)
-    return threads().readers.map(function, listed)
+    return threads().readers.each(function, listed)

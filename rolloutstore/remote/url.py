@@ -27,6 +27,7 @@ class Url(str):
     def __init__(self, given: str) -> None:
         _, self._user, self._query = _split(given)
         self.scheme, _, self.location = self.partition("://")
+        self.host = self.location.partition("/")[0]  # or bucket
 
     @property
     def name(self) -> str:
@@ -42,14 +43,13 @@ class Url(str):
 
     def options(self) -> dict[str, Any]:
         """An object store's query stands for storage options, which is how a command line gives them."""
-        pairs = [] if self.scheme in WEB else parse_qsl(self._query.replace("+", "%2B"))
-        return {name: {"true": True, "false": False}.get(text.lower(), text) for name, text in pairs}
+        return {} if self.scheme in WEB else dict(parse_qsl(self._query.replace("+", "%2B"), keep_blank_values=True))
 
     def hide_secrets(self, text: str, options: Mapping[str, Any]) -> str:
         """For what a library or a server says, which may quote the request."""
         found = [
             self._user,
-            self._query,
+            self._query if self.scheme in WEB else "",
             *self._user.split(":"),
             *_secrets({**dict(parse_qsl(self._query)), **options}),
         ]
@@ -63,7 +63,7 @@ class Url(str):
 
 def without_credentials(text: str) -> str:
     """Takes the user, the password and the query out of every URL in it."""
-    return re.sub(r"(?<=://)[^/\s]*@|(?<=\w)\?[^\s'\"]+", "", text)
+    return re.sub(r"(?<=://)[^/\s]*@|(?<=\w)\?\S*[^\s'\"]", "", text)
 
 
 def _split(given: str) -> tuple[str, str, str]:

@@ -1,9 +1,8 @@
 import os
-import threading
 from pathlib import Path
 
 import pytest
-from remote_data import Server
+from remote_data import serving
 
 from rolloutstore.remote import remote
 
@@ -16,8 +15,7 @@ with pytest.MonkeyPatch.context() as _patch:
 def server(tmp_path, monkeypatch):
     """Also the endpoint of any S3 client that a test gives no other."""
     (tmp_path / "bucket").mkdir()
-    with Server(tmp_path) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(tmp_path) as server:
         for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)
         for name, value in {**seaweed.ENVIRONMENT, "AWS_ENDPOINT_URL": server.url, "HF_HUB_OFFLINE": "1"}.items():
@@ -28,8 +26,6 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
         yield server
-        server.ended.set()
-        server.shutdown()
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import pickle
 import random
 import shutil
 import socket
-import time
 import traceback
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from remote_data import bytes_under, loader, rows_of, run, same_batches, same_rows, write_store
+from remote_data import Redirect, bytes_under, loader, rows_of, run, same_batches, same_rows, write_store
 
 import rolloutstore as rs
 from rolloutstore.remote.remote import ATTEMPTS
@@ -76,9 +75,9 @@ def test_a_silent_server_times_out(folder, url, server):
 def test_throttling_is_obeyed(folder, web, server, monkeypatch):
     write_store(folder, 2)
     pauses = []
-    monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: pauses.append(seconds) or sleep(0))
+    monkeypatch.setattr("rolloutstore.remote.remote.pause", pauses.append)
     server.fault = lambda request: 429 if len(server.requests) == 1 else None
-    assert len(rs.open(web)) == 2 and max(pauses) == 1
+    assert len(rs.open(web)) == 2 and pauses == [1]
 
 
 def test_a_server_that_stays_down_is_given_up(folder, url, server):
@@ -222,3 +221,32 @@ def test_a_malformed_url_is_not_quoted(url):
     with pytest.raises(rs.ArgumentError, match="not of the form") as caught:
         rs.open(url)
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_refused_redirect_does_not_tell_its_signature(folder, web, server):
+    server.fault = lambda request: 403 if request.query else Redirect(f"/x?name=UTF-8''file&Signature={SECRET}")
+    with pytest.raises(rs.StorageError, match="denied") as caught:
+        rs.open(web)
+    assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize(("status", "advice", "requests"), [(400, "wrong or expired", 2), (301, "region=", 1)])
+def test_s3_refusals_that_have_only_a_status_are_named_and_not_waited_out(server, status, advice, requests):
+    server.fault = lambda request: status
+    with pytest.raises(rs.StorageError, match=advice):
+        rs.open("s3://bucket/s")
+    assert len(server.requests) == requests
+
+
+def test_credentials_that_were_renewed_in_their_file_are_picked_up(folder, server, tmp_path, monkeypatch):
+    def renew(key):
+        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id = {key}\naws_secret_access_key = s\n")
+        server.fault = lambda request: None if key in str(request.headers) else 400
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    renew("first-key")
+    local, store = write_store(folder), rs.open("s3://bucket/s")
+    store[0]["obs"][0]
+    renew("second-key")
+    assert same_batches(loader(store), loader(local))

@@ -2,7 +2,7 @@
 
 import errno
 import sys
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
 import pytest
@@ -89,3 +89,34 @@ def test_what_is_lacking_is_named(monkeypatch, web):
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(rs.MissingExtraError, match="remote"):
             rs.open(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("s3://b/t?request_timeout=60&connect_timeout=0.5", {"request_timeout": 60.0, "connect_timeout": 0.5}),
+        ("s3://b/t?load_frequency=300&anon=0", {"load_frequency": 300, "anonymous": False}),
+        ("s3://b/t?background_writes=False&anonymous=1", {"background_writes": False, "anonymous": True}),
+        ("s3://b/t?key=0012&secret=true", {"access_key": "0012", "secret_key": "true"}),
+        ("gs://b/t?retry_time_limit=90&project_id=42", {"retry_time_limit": timedelta(seconds=90), "project_id": "42"}),
+        (
+            "gs://b/t?credential_token_expiration=2030-01-31T12:00:00+00:00",
+            {"credential_token_expiration": datetime(2030, 1, 31, 12, tzinfo=timezone.utc)},
+        ),
+        ("hf://datasets/me/data/t?token=false&block_size=4096", {"token": False, "block_size": 4096}),
+    ],
+)
+def test_a_query_gives_each_option_its_type(url, expected, library, monkeypatch):
+    monkeypatch.setattr(fs, "S3FileSystem", fs.GcsFileSystem)
+    with pytest.raises(rs.PathNotFoundError):
+        rs.open(url)
+    options = library.made[0][1]
+    assert {name: (options[name], type(options[name])) for name in expected} == {
+        name: (value, type(value)) for name, value in expected.items()
+    }
+
+
+@pytest.mark.parametrize("query", ["anonymous=maybe", "anonymous", "request_timeout=soon", "connect_timeout=-1"])
+def test_an_option_of_the_wrong_type_is_named(query):
+    with pytest.raises(rs.ArgumentError, match=f"{query.partition('=')[0]} must be"):
+        rs.open(f"s3://bucket/t?{query}")

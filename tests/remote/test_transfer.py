@@ -1,16 +1,18 @@
 """push and pull, between folders and with a real S3 server."""
 
-import io
 import os
 import shutil
+import time
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
-from pyarrow.fs import S3FileSystem
+from pyarrow.fs import FileSelector, LocalFileSystem, S3FileSystem
 from remote_data import bytes_under, loader, run, same_batches, same_rows, write_store
 
 import rolloutstore as rs
+from rolloutstore.format.codec_choice import codec_names
 from rolloutstore.remote.remote import Remote
 from rolloutstore.remote.threads import threads
 from rolloutstore.remote.url import place_of
@@ -31,18 +33,18 @@ def written(monkeypatch):
         fail_at = None
 
     def noting(put):
-        def noted(self, name, content):
+        def noted(self, file, content):
             if names.fail_at is not None and len(names) >= names.fail_at:
                 raise rs.StorageError("the line is cut")
-            names.append(name)
-            put(self, name, content)
+            names.append(getattr(file, "name", file))
+            put(self, file, content)
 
         return noted
 
     names = Names()
     monkeypatch.setattr(transfer, "_FILES_AT_ONCE", 1)
     for kind in (destinations.Bucket, destinations.Folder):
-        for method in ("put", "put_bytes"):
+        for method in ("copy", "put_bytes"):
             monkeypatch.setattr(kind, method, noting(getattr(kind, method)))
     return names
 
@@ -59,8 +61,32 @@ def refused(*arguments):
     return result.output
 
 
+def reach(place):
+    """A stock file system, and the place's path in it."""
+    if isinstance(place, str):
+        return S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"]), place.removeprefix("s3://")
+    return LocalFileSystem(), place.as_posix()
+
+
 def listing(place):
-    return Remote(place_of(place)).sizes() if isinstance(place, str) else destinations.Folder(place).sizes()
+    system, root = reach(place)
+    found = system.get_file_info(FileSelector(root, recursive=True))
+    return {info.path.removeprefix(f"{root}/"): info.size for info in found if info.is_file}
+
+
+def damage(place, name, harm="flip"):
+    system, root = reach(place)
+    with system.open_input_file(f"{root}/{name}") as file:
+        data = bytearray(file.read())
+    if harm == "delete":
+        return system.delete_file(f"{root}/{name}")
+    data[len(data) // 2] ^= 1
+    with system.open_output_stream(f"{root}/{name}") as file:
+        return file.write(data[:-1] if harm == "cut" else data)
+
+
+def shards(place):
+    return sorted(name for name in listing(place) if ".zarr/c." in name)
 
 
 def test_every_kind_of_change_is_pushed_followed_and_pulled(folder, there, tmp_path, unmerged):
@@ -131,7 +157,7 @@ def test_a_push_that_is_cut_at_any_file_shows_the_old_store_and_resumes(folder, 
 
 
 def test_a_pull_resumes_and_checks_what_it_finds(folder, web, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "_PIECE_BYTES", 50_000)
+    monkeypatch.setattr(destinations, "_PIECE_BYTES", 50_000)
     local, pulled = write_store(folder, 6), tmp_path / "pulled"
     server.fault = lambda request: 500 if "0000000004" in request.path else None
     assert "500" in refused("pull", web, pulled)
@@ -216,14 +242,153 @@ def test_damage_is_not_passed_on(folder, web, tmp_path):
 
 def test_a_push_follows_a_compaction_that_overtakes_it(folder, tmp_path, monkeypatch, unmerged):
     def overtaken(*arguments):
-        monkeypatch.setattr(transfer, "_copy_all", original)
+        monkeypatch.setattr(destinations.Folder, "put_bytes", original)
         compact(folder, 0)
         original(*arguments)
 
-    store, original = write_store(folder, 4, 5), transfer._copy_all
-    monkeypatch.setattr(transfer, "_copy_all", overtaken)
+    store, original = write_store(folder, 4, 5), destinations.Folder.put_bytes
+    monkeypatch.setattr(destinations.Folder, "put_bytes", overtaken)
     sent("push", folder, tmp_path / "there")
     assert same_rows(rs.open(tmp_path / "there"), store.refresh())
+
+
+def test_the_python_calls_say_what_they_did(folder, s3, tmp_path, monkeypatch):
+    store, options = write_store(folder, 4, 5), {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{os.environ['AWS_ENDPOINT_URL']}/elsewhere")
+    done = rs.push(store, s3, storage_options=options)
+    assert (done.episodes, done.steps, done.mended, done.was_up_to_date) == (4, 20, 0, False)
+    sizes = [size for name, size in listing(folder).items() if name.startswith("segments/")]
+    assert (done.files, done.bytes) == (len(sizes), sum(sizes))
+    assert rs.pull(s3, str(tmp_path / "a"), storage_options=options).bytes == done.bytes
+    rs.pull(rs.open(s3, storage_options=options), tmp_path / "b")
+    assert same_rows(rs.open(tmp_path / "a"), store) and same_rows(rs.open(tmp_path / "b"), store)
+    assert rs.push(folder, s3, storage_options=options).was_up_to_date
+
+
+def test_a_view_or_a_replaced_store_is_not_pushed(folder, tmp_path):
+    store = write_store(folder, 4, 5)
+    with pytest.raises(rs.ArgumentError, match=r"view of 2 episodes.*save"):
+        rs.push(store[:2], tmp_path / "there")
+    shutil.rmtree(folder)
+    write_store(folder, 4, 5, seed=1)
+    with pytest.raises(rs.StaleStoreError, match="another store"):
+        rs.push(store, tmp_path / "there")
+    assert not (tmp_path / "there").exists()
+
+
+@pytest.mark.parametrize("codec", codec_names())
+def test_a_column_of_mixed_codecs_is_copied_and_mended(folder, web, tmp_path, codec):
+    store, copy = write_store(folder, 6, 5, 6, codec=codec), tmp_path / "copy"
+    for id, other in enumerate([None, *codec_names()[:: 1 if codec == "jpeg" else 3]]):
+        store = store.update(id % 6, obs=store.by_id(id % 6)["obs"][:] + 1, codec=other)
+        rs.pull(web, copy)
+        assert same_rows(rs.open(copy), store)
+    store = store.delete(1)
+    compact(folder, 0)
+    rs.push(folder, fresh := tmp_path / "fresh")
+    files = [name for name in listing(fresh) if name.startswith("segments/")]
+    for name in files:
+        damage(fresh, name)
+    assert rs.push(folder, fresh).mended == len(files) and same_rows(rs.open(fresh), store.refresh())
+    rs.open(fresh).verify()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_wrong_byte_of_a_released_shard_is_overlooked(tmp_path, version):
+    source, copy = Path(__file__).parents[1] / "data" / f"version-{version}.rollouts", tmp_path / "copy"
+    rs.pull(source, copy)
+    sound = {name: (copy / name).read_bytes() for name in shards(copy)}
+    for at in [0, *range(-64, 0, 3)]:
+        for name, data in sound.items():
+            (copy / name).write_bytes(data[:at] + bytes([data[at] ^ 0x80]) + data[at:][1:])
+        assert rs.pull(source, copy).mended == len(sound) > 0
+    assert all((copy / name).read_bytes() == data for name, data in sound.items())
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_every_file_of_a_destination_is_mended(folder, there, harm, unmerged, monkeypatch):
+    monkeypatch.setattr("rolloutstore.format.pages.PAGE_SEGMENTS", 2)
+    store = write_store(folder, 5, 5, 1)
+    rs.push(folder, there)
+    pages = sorted(name for name in listing(there) if name.startswith("pages/"))[:2]
+    first_segment = [name for name in listing(there) if name.startswith("segments/0000000000")]
+    assert len(pages) == 2 and len(first_segment) == 4
+    for names in (first_segment, ["manifest.json", *shards(there)[:1]], ["manifest.copy.json"], pages[:1], pages):
+        for name in names:
+            damage(there, name, harm)
+        assert not rs.push(folder, there).was_up_to_date
+        rs.open(there).verify()
+    assert same_rows(rs.open(there), store)
+
+
+def test_damage_is_mended_along_with_what_is_new(folder, there):
+    write_store(folder, 2, 5)
+    rs.push(folder, there)
+    damage(there, shards(there)[0])
+    store = write_store(folder, 2, 5, first=2)
+    assert "Copied 5 files" in (output := sent("push", folder, there)) and "Mended 1 damaged file" in output
+    assert same_rows(rs.open(there), store)
+
+
+def test_files_older_than_the_manifest_are_read_only_in_a_folder_or_if_asked(folder, there):
+    write_store(folder, 2, 5)
+    rs.push(folder, there)
+    damage(there, shards(there)[0])
+    time.sleep(1.1 if isinstance(there, str) else 0.05)  # S3 counts whole seconds
+    system, root = reach(there)
+    with system.open_output_stream(f"{root}/manifest.json") as file:  # now the damage looks like a disk's decay
+        file.write((folder / "manifest.json").read_bytes())
+    cheap, thorough = ([], ["--verify"]) if isinstance(there, str) else (["--no-verify"], [])
+    assert "up to date" in sent("push", folder, there, *cheap)
+    assert "Mended 1" in sent("push", folder, there, *thorough)
+
+
+def test_an_older_backup_mends_a_store_and_leaves_its_later_changes(folder, there):
+    write_store(folder, 2, 5)
+    rs.push(folder, there)
+    store = write_store(folder, 2, 5, first=2).delete(1)
+    damage(folder, shards(folder)[0])
+    with pytest.raises(rs.PathExistsError, match=r"Mended 1 damaged file.*keeps them"):
+        rs.pull(there, folder)
+    store.verify()
+    assert rs.open(folder).episodes["id"].to_pylist() == [0, 2, 3]
+
+
+def test_two_damaged_copies_mend_what_they_can(folder, tmp_path):
+    write_store(folder, 4, 5)
+    rs.push(folder, backup := tmp_path / "backup")
+    in_both, in_one = shards(folder)
+    damage(folder, in_both), damage(backup, in_both), damage(folder, in_one)
+    with pytest.raises(rs.CorruptStoreError, match=r"backup.*0000000000"):
+        rs.pull(backup, folder)
+    assert (folder / in_one).read_bytes() == (backup / in_one).read_bytes()
+
+
+def test_a_store_whose_state_is_unknown_is_not_overwritten(folder, tmp_path):
+    write_store(folder, 2, 5)
+    rs.push(folder, backup := tmp_path / "backup")
+    write_store(folder, 2, 5, first=2)
+    damage(folder, "manifest.json"), damage(folder, "manifest.copy.json")
+    before = listing(folder)
+    assert "Both copies" in refused("pull", backup, folder) and listing(folder) == before
+
+
+@pytest.mark.parametrize("moment", ["history", "manifest.json"])
+def test_a_push_that_another_overtakes_at_the_last_moment_says_so(folder, s3, tmp_path, monkeypatch, moment):
+    def overtaken(self, name, data):
+        if name == moment:
+            monkeypatch.setattr(destinations.Bucket, "put_bytes", original)
+            rs.push(later, s3)
+        original(self, name, data)
+
+    write_store(folder, 2, 5)
+    shutil.copytree(folder, later := tmp_path / "later")
+    store, original = write_store(later, 2, 5, first=2), destinations.Bucket.put_bytes
+    monkeypatch.setattr(destinations.Bucket, "put_bytes", overtaken)
+    with pytest.raises(rs.StorageError, match="Another push"):
+        rs.push(folder, s3)
+    rs.push(later, s3)
+    assert same_rows(rs.open(s3), store)
 
 
 def test_impossible_directions(folder, web):
@@ -249,6 +414,6 @@ def test_a_real_server_trains_and_tells_what_is_wrong(folder, s3):
 def test_a_listing_has_more_than_one_page(s3):
     system, folder = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"]), s3.removeprefix("s3://")
     names = [f"many/{number}" for number in range(1010)]
-    Remote(place_of(s3)).write(names[0], io.BytesIO(b"x"))
+    Remote(place_of(s3)).write(names[0], b"x")
     list(threads().requests.map(lambda name: system.copy_file(f"{folder}/{names[0]}", f"{folder}/{name}"), names[1:]))
-    assert listing(s3) == dict.fromkeys(names, 1)
+    assert Remote(place_of(s3)).listing().keys() == set(names)

@@ -1,103 +1,133 @@
-"""Copies the files that another copy of a store lacks, and then the manifest."""
+"""Copies the files that another copy of a store lacks or has damaged, and then the manifest."""
 
 import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from rolloutstore.errors import ArgumentError, PathExistsError, StorageError
-from rolloutstore.format import disk, shard
-from rolloutstore.format.checksums import FileEntry, crc32c, entry_of_file
+from rolloutstore.format import disk
 from rolloutstore.format.damage import BadFileError, DamageError, damage_error
-from rolloutstore.format.files import MISSING, Files, LocalFiles, check_size, refetching
-from rolloutstore.format.history import HISTORY, seal_of
+from rolloutstore.format.files import Files, LocalFiles
+from rolloutstore.format.history import HISTORY
 from rolloutstore.format.manifest import (
     MANIFEST,
     MANIFEST_COPY,
-    MAX_MANIFEST_BYTES,
     Manifest,
-    decode_manifest,
+    check_same_store,
     read_manifest,
 )
-from rolloutstore.format.segment import SEGMENTS, Location, is_shard
+from rolloutstore.format.segment import SEGMENTS
+from rolloutstore.remote.clients import Listed
 from rolloutstore.remote.files import RemoteFiles
+from rolloutstore.remote.threads import Workers
 from rolloutstore.store.maintain.verify import side_files
-from rolloutstore.store.transfer.ancestry import State, check_ancestor
-from rolloutstore.store.transfer.destinations import INCOMING, Bucket, Destination, Folder
+from rolloutstore.store.places import files_of
+from rolloutstore.store.store import Store, contents_of, store_root
+from rolloutstore.store.transfer.ancestry import (
+    State,
+    Version,
+    check_ancestor,
+    is_ancestor,
+    latest_version,
+    read_if_there,
+    salvaged_version,
+)
+from rolloutstore.store.transfer.destinations import INCOMING, Advance, Bucket, Destination, File, Folder
+from rolloutstore.text import counted, size_text
 
-_FILES_AT_ONCE, _PIECES_AT_ONCE = 16, 4
-_PIECE_BYTES = 1 << 23
-_Advance = Callable[[int], object]
+_T = TypeVar("_T")
+_FILES_AT_ONCE = 16
 
 
 @dataclass
-class Transferred:
-    """What was copied, and the store as both now have it."""
+class Transfer:
+    """What `push` or `pull` did. `episodes` and `steps` are what both copies now hold.
 
-    manifest: Manifest
+    `files` and `bytes` count the data that was copied, and `mended` the files that were damaged or lost there.
+
+    >>> print(rs.push("car.rollouts", "backup/car.rollouts"))
+    Copied 4 files, 1.2 MB, to /data/backup/car.rollouts: 12 episodes, 1,626 steps
+    """
+
+    destination: str
+    episodes: int = 0
+    steps: int = 0
     files: int = 0
     bytes: int = 0
-    was_behind: bool = False
+    mended: int = 0
+    was_up_to_date: bool = False
+
+    def __str__(self) -> str:
+        holds = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
+        if self.was_up_to_date:
+            return f"{self.destination} is up to date: {holds}"
+        mended = f". Mended {counted(self.mended, 'damaged file')}." if self.mended else ""
+        return f"Copied {counted(self.files, 'file')}, {size_text(self.bytes)}, to {self.destination}: {holds}{mended}"
 
 
-class _File(NamedTuple):
-    name: str
-    entry: FileEntry
-    chunks: tuple[Location, int] | None = None  # of a shard, with its rows
+def push(
+    store: Store | str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    verify: bool | None = None,
+    progress: bool = True,
+) -> Transfer:
+    """Brings the copy at `destination`, a URL or a folder, up to the latest state of the whole store.
 
-    def check(self, path: Path) -> None:
-        """Raises BadFileError unless the path holds this file."""
-        try:
-            check_size(path.stat().st_size, self.entry)
-        except FileNotFoundError:
-            raise BadFileError(MISSING) from None
-        if self.chunks is None:
-            is_sound = entry_of_file(path) == self.entry
-        else:
-            file = LocalFiles(path.parent).open(path.name, self.entry)
-            places, checksums = shard.read_tables(file, *self.chunks)
-            chunks = [file.data[start : start + size] for start, size in places.tolist()]
-            stated = [int.from_bytes(chunk[-4:].data, "little") for chunk in chunks]
-            is_sound = stated == [crc32c(chunk[:-4]) for chunk in chunks]
-            is_sound &= checksums is None or stated == checksums.tolist()
-        if not is_sound:
-            raise BadFileError("it fails its checksum")
+    It sends the files that are new, lost or damaged there. Readers see the old state until the new one is complete.
+    Another store there, or a copy that is ahead or has diverged, is refused. Call it again to resume.
 
-    def is_at(self, path: Path) -> bool:
-        try:
-            self.check(path)
-        except BadFileError:
-            return False
-        return True
+    To find damage, it reads every file of a folder, and at a URL those that were written since the last push.
+    `verify=True` reads all in both cases, and `verify=False` only the latter. `storage_options` are those of `open`.
+
+    >>> rs.push("car.rollouts", "s3://bucket/car.rollouts")
+    """
+    source, target = _files_of_source(store, storage_options), files_of(destination, storage_options)
+    return _Job(_destination(source, target), verify, progress).run()
 
 
-def transfer(source: Files, target: Files) -> Transferred:
-    """One of the two is a folder. Readers of the target see its old state until the new one is complete."""
-    destination = _destination(source, target)
-    result = Transferred(read_manifest(source))
-    with disk.storage_errors(f"copy {source.describe()!r} to {target.describe()!r}"):
-        _check_is_free_or_a_store(destination)
-        with destination.exclusively():
-            while True:
-                try:
-                    _bring_up_to_date(source, destination, result)
-                    return result
-                except DamageError:
-                    # A writer may have retired a file, and collected it, since the manifest was read.
-                    if read_manifest(source).generation == result.manifest.generation:
-                        raise
+def pull(
+    source: Store | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    verify: bool | None = None,
+    progress: bool = True,
+) -> Transfer:
+    """As `push`, from a URL or a folder into the folder `path`. It also mends that folder from a backup.
+
+    >>> rs.pull("s3://bucket/car.rollouts", "car.rollouts")
+    >>> store = rs.open("car.rollouts")
+    """
+    return push(source, store_root(path), storage_options=storage_options, verify=verify, progress=progress)
+
+
+def _files_of_source(store: Store | str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Files:
+    if not isinstance(store, Store):
+        return files_of(store, storage_options)
+    contents = contents_of(store)
+    if not contents.is_whole:
+        raise ArgumentError(
+            f"push and pull copy a whole store, and this is a view of {counted(len(store), 'episode')}. "
+            "Give store.path for all of it, or save() the view and copy that."
+        )
+    files = contents.files if contents.files.root is None else LocalFiles(contents.files.root)
+    check_same_store(read_manifest(files), contents.uuid, files.describe())
+    return files
 
 
 def _destination(source: Files, target: Files) -> Destination:
     if target.root is not None:
         if source.root is not None and target.root.is_relative_to(source.root):
             raise ArgumentError(f"{target.describe()!r} is, or lies in, the store itself. Choose another place.")
-        return Folder(target.root)
+        return Folder(target.root, source)
     if source.root is None:
         raise ArgumentError("One of the two must be a folder. Pull the store into one, and push that.")
     if not (isinstance(target, RemoteFiles) and target.remote.is_writable):
@@ -105,140 +135,154 @@ def _destination(source: Files, target: Files) -> Destination:
             f"{target.describe()!r} is a web address, which can only be read. Push to the bucket or the folder that "
             "the server serves."
         )
-    return Bucket(target)
+    return Bucket(target, source.root)
 
 
-def _check_is_free_or_a_store(destination: Destination) -> None:
-    files = destination.files
-    if _read_if_there(files, MANIFEST) is not None:
-        read_manifest(files)
-    elif _incoming(files) is None and (destination.sizes() or (files.root and files.root.is_file())):
-        raise PathExistsError(f"{files.describe()!r} already holds something that is not a store. Choose a new place.")
+class _Job:
+    def __init__(self, destination: Destination, verify: bool | None, progress: bool) -> None:
+        self._destination, self._source, self._target = destination, destination.source, destination.files
+        self._is_folder = isinstance(destination, Folder)
+        # An object store guards its files itself, and charges for reading them.
+        self._reads_all = self._is_folder if verify is None else verify
+        self._progress, self._result = progress, Transfer(self._target.describe())
 
+    def run(self) -> Transfer:
+        new = latest_version(self._source)
+        with disk.storage_errors(f"copy {self._source.describe()!r} to {self._target.describe()!r}"):
+            self._check_is_free_or_a_store()
+            with self._destination.exclusively():
+                while True:
+                    try:
+                        self._bring_up_to(new)
+                        return self._result
+                    except DamageError:
+                        # A writer may have retired a file, and collected it, since the manifest was read.
+                        tried, new = new, latest_version(self._source)
+                        if new.state == tried.state:
+                            raise
 
-def _bring_up_to_date(source: Files, destination: Destination, result: Transferred) -> None:
-    target = destination.files
-    data, manifest = _manifest_of(source)
-    result.manifest, state = manifest, _state(data, manifest)
-    history = _read_if_there(source, HISTORY) or b""
-    old_data, old = _manifest_of(target) if _read_if_there(target, MANIFEST) is not None else (None, None)
-    places = target.describe(), source.describe()
-    if old_data and old:
-        check_ancestor(_state(old_data, old), state, history, places, (old, manifest))
-    incoming = _incoming(target)
-    is_resumed = incoming is not None and (old is None or incoming.generation > old.generation)
-    # Within one history a name always stands for the same bytes. In a folder, the files themselves are checked.
-    if incoming and is_resumed and (old is None or target.root is None):
-        check_ancestor(incoming, state, history, (f"the unfinished copy at {places[0]}", places[1]), None)
-    sizes, settled = destination.sizes(), {file.name: file.entry for file in _files_of(old)} if old else {}
+    def _check_is_free_or_a_store(self) -> None:
+        target = self._target
+        is_ours = salvaged_version(target) is not None or _incoming(target) is not None
+        if not is_ours and (self._destination.listing() or (target.root and target.root.is_file())):
+            raise PathExistsError(
+                f"{target.describe()!r} already holds something that is not a store. Choose a new place."
+            )
 
-    def is_there(file: _File) -> bool:
-        if sizes.get(file.name) != file.entry.size:
-            return False
-        if settled.get(file.name) == file.entry:
-            return True
-        return file.is_at(target.root / file.name) if target.root else is_resumed
+    def _bring_up_to(self, new: Version) -> None:
+        target, result = self._target, self._result
+        found, found_copy = read_if_there(target, MANIFEST), read_if_there(target, MANIFEST_COPY)
+        old = salvaged_version(target)
+        history, places = read_if_there(self._source, HISTORY) or b"", (target.describe(), self._source.describe())
+        if old and old.state.generation > new.state.generation:
+            self._mend_later_copy(old, new)
+        if old:
+            check_ancestor(old, new, history, places)
+        incoming = _incoming(target)
+        is_resumed = incoming is not None and (old is None or incoming.generation > old.state.generation)
+        # Within one history a name always stands for the same bytes. In a folder, the files themselves are checked.
+        if incoming and is_resumed and not (old and self._is_folder):
+            check_ancestor(Version(incoming), new, history, (f"the unfinished copy at {places[0]}", places[1]))
+        settled = _files_of(old.manifest) if old else set()
+        lacking = self._lacking(_files_of(new.manifest), settled, is_resumed)
+        has_same_manifests = found == found_copy == new.data
+        if lacking or not has_same_manifests:
+            state = {**new.state._asdict(), "seal": new.state.seal.decode()}
+            self._destination.put_bytes(INCOMING, json.dumps(state).encode())
+            self._copy(lacking, settled)
+            self._commit(new, history, found)
+        if old and not is_resumed:
+            result.mended += (found != old.data) + (found_copy not in (old.data, new.data))
+        assert new.manifest is not None
+        result.episodes = sum(int(entry.is_live().sum()) for entry in new.manifest.segments)
+        result.steps, result.was_up_to_date = new.manifest.steps, has_same_manifests and not result.files
+        self._destination.finish()
 
-    lacking = [file for file in _files_of(manifest) if not is_there(file)]
-    if lacking or old is None:
-        destination.put_bytes(INCOMING, json.dumps({**state._asdict(), "seal": state.seal.decode()}).encode())
-        _copy_all(source, destination, lacking, result)
-    result.was_behind = data != old_data or bool(result.files)
-    if data != old_data:
-        if _read_if_there(target, MANIFEST) != old_data:
-            raise StorageError(f"Another push has changed {target.describe()!r} meanwhile. Run this one again.")
-        for name, content in ((HISTORY, history), (MANIFEST_COPY, data), (MANIFEST, data)):
-            if content:
-                destination.put_bytes(name, content)
-    destination.finish()
+    def _mend_later_copy(self, later: Version, backup: Version) -> None:
+        """A backup is mostly behind the store that it mends. The files that both have are the same."""
+        if is_ancestor(backup, later, read_if_there(self._target, HISTORY) or b""):
+            shared = _files_of(later.manifest) & _files_of(backup.manifest)
+            if damaged := self._lacking(shared, shared, is_resumed=False):
+                self._copy(damaged, shared)
+                raise PathExistsError(
+                    f"Mended {counted(len(damaged), 'damaged file')} of {self._target.describe()!r}. It has changes "
+                    f"that {self._source.describe()!r} lacks, and keeps them. `rolloutstore verify` checks their files."
+                )
 
+    def _lacking(self, files: set[File], settled: set[File], is_resumed: bool) -> list[File]:
+        """Those that are not there, or not sound. The destination's manifest names the `settled` ones."""
+        listing = self._destination.listing()
+        committed_at = listing.get(MANIFEST, Listed(0, -math.inf)).written_at
+        lacking, doubtful = [], []
+        for file in sorted(files, key=lambda file: file.name):
+            listed = listing.get(file.name)
+            if listed is None or listed.size != file.entry.size:
+                lacking.append(file)
+            elif file in settled:
+                if self._reads_all or listed.written_at >= committed_at:
+                    doubtful.append(file)
+            elif self._reads_all or self._is_folder or not is_resumed:
+                doubtful.append(file)
 
-def _copy_all(source: Files, destination: Destination, files: list[_File], result: Transferred) -> None:
-    total = sum(file.entry.size for file in files)
-    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
-    with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as bar:
-        try:
-            for size in pool.map(partial(_copy, source, destination, bar.update), files):
-                result.files, result.bytes = result.files + 1, result.bytes + size
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _copy(source: Files, destination: Destination, advance: _Advance, file: _File) -> int:
-    """No file is passed on before it has passed its checksums."""
-    try:
-        if source.root is not None:
-            file.check(source.root / file.name)
-            destination.put(file.name, source.root / file.name)
+        def is_sound(file: File, advance: Advance) -> bool:
+            answer = self._destination.has_sound(file)
             advance(file.entry.size)
-        elif isinstance(source, RemoteFiles) and isinstance(destination, Folder):
-            with destination.filling(file.name) as path:
-                _download(source, file, path, advance)
-    except (BadFileError, FileNotFoundError) as error:
-        cause = MISSING if isinstance(error, FileNotFoundError) else error
-        raise damage_error(source.describe(file.name), file.name, cause) from None
-    return file.entry.size
+            return answer
+
+        answers = self._each("check", is_sound, doubtful)
+        return lacking + [file for file, answer in zip(doubtful, answers, strict=True) if not answer]
+
+    def _copy(self, files: list[File], settled: set[File]) -> None:
+        """A file that is damaged on both sides does not keep the others from being mended."""
+
+        def copy(file: File, advance: Advance) -> DamageError | None:
+            try:
+                self._destination.copy(file, advance)
+            except BadFileError as error:
+                return damage_error(self._source.describe(file.name), file.name, error)
+            return None
+
+        errors = self._each("copy", copy, files)
+        copied = [file for file, error in zip(files, errors, strict=True) if error is None]
+        self._result.files += len(copied)
+        self._result.bytes += sum(file.entry.size for file in copied)
+        self._result.mended += len(settled.intersection(copied))
+        for error in filter(None, errors):
+            raise error
+
+    def _each(self, title: str, work: Callable[[File, Advance], _T], files: list[File]) -> list[_T]:
+        total, is_hidden = sum(file.entry.size for file in files), None if self._progress and files else True
+        with (
+            tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=is_hidden, leave=False) as bar,
+            Workers(_FILES_AT_ONCE, "rolloutstore-transfer") as workers,
+        ):
+            return workers.each(lambda file: work(file, bar.update), files)
+
+    def _commit(self, new: Version, history: bytes, found: bytes | None) -> None:
+        """A bucket has no lock. But each push writes INCOMING first, so of two at once, one finds the other's."""
+        is_alone = read_if_there(self._target, MANIFEST) == found and _incoming(self._target) == new.state
+        if is_alone:
+            if history and found != new.data:
+                self._destination.put_bytes(HISTORY, history)
+            for name in (MANIFEST_COPY, MANIFEST):
+                self._destination.put_bytes(name, new.data)
+        if not is_alone or _incoming(self._target) != new.state:
+            raise StorageError(
+                f"Another push to {self._target.describe()!r} ran at the same time. Run both again, in turn."
+            )
 
 
-def _download(source: RemoteFiles, file: _File, path: Path, advance: _Advance) -> None:
-    size = file.entry.size
-
-    def download(start: int) -> bool:
-        """Whether that brought the whole file, as from a server that ignores ranges."""
-        data = source.remote.read_range(file.name, start, min(start + _PIECE_BYTES, size), size)
-        with path.open("r+b") as written:
-            written.seek(0 if len(data) == size else start)
-            advance(written.write(data))
-        return len(data) == size
-
-    def download_and_check() -> None:
-        if not download(0):
-            with ThreadPoolExecutor(_PIECES_AT_ONCE) as pool:
-                list(pool.map(download, range(_PIECE_BYTES, size, _PIECE_BYTES)))
-        file.check(path)
-
-    path.touch()
-    refetching(download_and_check, lambda: advance(-size))
-
-
-def _files_of(manifest: Manifest) -> list[_File]:
-    files = [_File(name, listed.entry) for name, listed in side_files(manifest).items()]
+def _files_of(manifest: Manifest | None) -> set[File]:
+    if manifest is None:
+        return set()
+    files = {File(name, listed.entry) for name, listed in side_files(manifest).items()}
     for segment in manifest.segments:
-        shards = {
-            location.file: (location, segment.rows(manifest.schema.columns[name]))
-            for name, location in segment.columns.items()
-            if is_shard(location.file)
-        }
-        folder = f"{SEGMENTS}/{segment.name}"
-        files += [_File(f"{folder}/{name}", entry, shards.get(name)) for name, entry in segment.files.items()]
+        files |= {File(f"{SEGMENTS}/{segment.name}/{name}", entry) for name, entry in segment.files.items()}
     return files
 
 
-def _manifest_of(files: Files) -> tuple[bytes, Manifest]:
-    """Its bytes too, which are copied as they are."""
-    while True:
-        data = _read_if_there(files, MANIFEST) or b""
-        try:
-            return data, decode_manifest(files, MANIFEST, data)
-        except DamageError:
-            read_manifest(files)  # raises why, unless the fault has passed
-
-
-def _state(data: bytes, manifest: Manifest) -> State:
-    return State(manifest.uuid, manifest.generation, seal_of(data))
-
-
 def _incoming(files: Files) -> State | None:
-    data = _read_if_there(files, INCOMING)
-    try:
-        plain = json.loads(data or b"")
+    with suppress(ValueError, KeyError, TypeError):
+        plain = json.loads(read_if_there(files, INCOMING) or b"")
         return State(str(plain["uuid"]), int(plain["generation"]), str(plain["seal"]).encode())
-    except (ValueError, KeyError, TypeError):
-        return None
-
-
-def _read_if_there(files: Files, name: str) -> bytes | None:
-    try:
-        return files.read(name, MAX_MANIFEST_BYTES)
-    except BadFileError:
-        return None
+    return None
