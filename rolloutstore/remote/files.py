@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -148,7 +149,7 @@ class _CachedFile(FileBytes):
                     else:
                         runs.append(range(block, block + 1))
             for run in runs:
-                requests.add(request := own.requests.submit(self._fetch, run, time.monotonic()))
+                requests.add(request := own.requests.submit(partial(self._fetch, run, time.monotonic())))
                 own.pending.update(((path, block), request) for block in run)
         return requests
 
@@ -161,7 +162,7 @@ class _CachedFile(FileBytes):
             own = threads()
             with own.lock:
                 for block in run:
-                    del own.pending[self._path, block]
+                    own.pending.pop((self._path, block), None)  # Ctrl-C may have come before it was listed
 
     def _download(self, start: int, stop: int) -> None:
         data = self._remote.read_range(self._name, start, stop, self.entry.size)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from rolloutstore.errors import StorageError
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 REQUESTS_AT_ONCE = 64
 _NAME = "rolloutstore-remote"
+_REQUEST = f"{_NAME}-request"
 _STEP_SECONDS = 0.25
 _EXIT_SECONDS = 2
 _own = threading.local()
@@ -49,7 +51,7 @@ class Workers(ThreadPoolExecutor):
 
 
 def raise_if_unwanted() -> None:
-    """On a thread of Workers that were shut down, or whose program is ending: Python would wait for that thread."""
+    """On a thread of a pool that was shut down, or whose program is ending."""
     is_closed = getattr(_own, "is_closed", None)
     if is_closed and (is_closed.is_set() or _is_ending.is_set()):
         raise StorageError("A request was given up, since the work that needed it has ended.")
@@ -72,24 +74,47 @@ def pause(seconds: float) -> None:
 
 def interruptibly(call: Callable[[], _R]) -> _R:
     """If the wait is given up, the call runs on by itself until it ends or the program does."""
-    future: Future[_R] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
     raise_if_unwanted()
-    threading.Thread(target=run, name=f"{_NAME}-call", daemon=True).start()
+    if threading.current_thread().name == _REQUEST:
+        return call()
+    future: Future[_R] = Future()
+    threading.Thread(target=_run, args=(future, call), name=f"{_NAME}-call", daemon=True).start()
     return result_of(future)
+
+
+def _run(future: Future[_R], call: Callable[[], _R]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class _Requests:
+    """A pool of daemon threads, which ThreadPoolExecutor's are not. Its tasks make their calls themselves."""
+
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[tuple[Future[None], Callable[[], None]]] = SimpleQueue()
+        self._count = 0
+
+    def submit(self, task: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._tasks.put((future, task))
+        if self._count < REQUESTS_AT_ONCE:
+            threading.Thread(target=self._serve, name=_REQUEST, daemon=True).start()
+            self._count += 1
+        return future
+
+    def _serve(self) -> None:
+        _own.is_closed = _is_ending
+        while True:
+            _run(*self._tasks.get())
 
 
 class Threads:
     """Those of `requests` never wait for another task, so the others may wait for them."""
 
     def __init__(self) -> None:
-        self.requests = Workers(REQUESTS_AT_ONCE, f"{_NAME}-request")
+        self.requests = _Requests()
         self.readers = Workers(REQUESTS_AT_ONCE, f"{_NAME}-reader")
         # Apart from the readers, so that what is needed now does not queue behind what is needed later.
         self.ahead = Workers(REQUESTS_AT_ONCE // 2, f"{_NAME}-ahead")
@@ -123,9 +148,12 @@ class Threads:
             self._changed.notify_all()
             self._changed.wait_for(lambda: not (self._forks and self._calls))
 
-    def calls_end_within(self, seconds: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._calls, seconds)
+    def finish(self, seconds: float) -> bool:
+        """Waits this long at most for what is under way. Returns whether all native calls have ended."""
+        end = time.monotonic() + seconds
+        while (self._calls or self.pending) and time.monotonic() < end:
+            time.sleep(0.01)
+        return not self._calls
 
 
 _by_process: dict[int, Threads] = {}
@@ -138,7 +166,7 @@ def threads() -> Threads:
 def _end_program() -> None:
     """pyarrow's cleanup waits for every call to time out, and C++ destructors crash without that cleanup."""
     _is_ending.set()
-    if sys.platform == "linux" and not threads().calls_end_within(_EXIT_SECONDS):
+    if not threads().finish(_EXIT_SECONDS) and sys.platform == "linux":
         from pyarrow import fs
 
         library = ctypes.CDLL(None)

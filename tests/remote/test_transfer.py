@@ -415,5 +415,5 @@ def test_a_listing_has_more_than_one_page(s3):
     system, folder = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"]), s3.removeprefix("s3://")
     names = [f"many/{number}" for number in range(1010)]
     Remote(place_of(s3)).write(names[0], b"x")
-    list(threads().requests.map(lambda name: system.copy_file(f"{folder}/{names[0]}", f"{folder}/{name}"), names[1:]))
+    list(threads().readers.map(lambda name: system.copy_file(f"{folder}/{names[0]}", f"{folder}/{name}"), names[1:]))
     assert Remote(place_of(s3)).listing().keys() == set(names)
