@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from base64 import b64encode
 from contextlib import ExitStack
 from itertools import islice
@@ -124,6 +125,7 @@ def test_leaving_a_loader_does_not_wait_for_a_silent_server(folder, url, server)
     batches = iter(loader(rs.open(url), 100, 1, sampler=range(0, 800, 101), threads=2, prefetch=8))
     next(batches)
     wait_until(lambda: any(server.fault(request) for request in server.requests))
+    time.sleep(0.3)  # for the Loader's own threads to come to those rows
     (closer := threading.Thread(target=batches.close)).start()
     closer.join(20)  # a request is given up after 30 s
     assert not closer.is_alive()
