@@ -5,7 +5,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,13 +15,13 @@ import numpy as np
 from rolloutstore.errors import StorageError
 from rolloutstore.format.checksums import FileEntry
 from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FETCHES, MISSING, FileBytes, Files, Provenance
+from rolloutstore.format.files import FileBytes, Files, Provenance, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
 from rolloutstore.format.manifest_document import seal
 from rolloutstore.kernel.source import Indices
 from rolloutstore.remote.cache import BLOCK, Cache
 from rolloutstore.remote.remote import Remote
-from rolloutstore.remote.threads import at_once, threads
+from rolloutstore.remote.threads import at_once, result_of, threads
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -34,8 +35,12 @@ class RemoteFiles(Files):
     is_lazy = True
 
     def __init__(self, remote: Remote, cache: Cache) -> None:
-        self.remote, self.cache, self.room = remote, cache, cache.limit
+        self.remote, self.cache = remote, cache
         self.root = remote.place if isinstance(remote.place, Path) else None
+
+    @property
+    def room(self) -> int:
+        return self.cache.limit
 
     def describe(self, name: str = "") -> str:
         return self.remote.describe(name)
@@ -45,26 +50,27 @@ class RemoteFiles(Files):
         return None
 
     def read(self, name: str, limit: int) -> bytes:
-        for _ in range(FETCHES):
+        data = self.remote.read(name)
+
+        def read_again() -> None:
+            nonlocal data
             data = self.remote.read(name)
-            if name not in (MANIFEST, MANIFEST_COPY) or data == seal(b"{" + data.partition(b",")[2]):
-                break
+            if not _is_sealed(data):
+                raise BadFileError("it fails its checksum")
+
+        if name in (MANIFEST, MANIFEST_COPY) and not _is_sealed(data):
+            with suppress(BadFileError):  # whoever parses it says what is wrong
+                refetching(read_again)
         return data[:limit]
 
     def open(self, name: str, entry: FileEntry, provenance: Provenance | None = None) -> FileBytes:
         return _CachedFile(self.remote, self.cache, name, entry, provenance)
 
     def read_checked(self, name: str, entry: FileEntry) -> bytes:
-        for attempt in range(1, FETCHES + 1):
-            file = self.open(name, entry)
-            try:
-                data = file.checked_part(0, entry.size).tobytes()
-                break
-            except BadFileError as error:
-                file.discard()
-                if attempt == FETCHES or str(error) == MISSING:
-                    raise
-        return data
+        return refetching(
+            lambda: self.open(name, entry).checked_part(0, entry.size).tobytes(),
+            lambda: self.open(name, entry).discard(),
+        )
 
     def each(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterable[_R]:
         return at_once(function, items)
@@ -75,7 +81,11 @@ class RemoteFiles(Files):
     @contextmanager
     def uncached(self) -> Iterator[Files]:
         with tempfile.TemporaryDirectory(prefix="rolloutstore-", ignore_cleanup_errors=True) as folder:
-            yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.limit, _SCRATCH_BYTES)))
+            yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.asked_limit, _SCRATCH_BYTES)))
+
+
+def _is_sealed(manifest: bytes) -> bool:
+    return manifest == seal(b"{" + manifest.partition(b",")[2])
 
 
 class _CachedFile(FileBytes):
@@ -85,7 +95,7 @@ class _CachedFile(FileBytes):
         content = repr((name, entry.size, entry.crc32c, provenance and provenance.origin))
         self._key = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
         self._copy = cache.open(self._key, entry.size)
-        self._path = str(self._copy.path)
+        self._path = str(id(self._copy) if self._copy.is_in_memory else self._copy.path)  # what a request fills
         self._longest = int(np.clip(cache.limit // 64, *_LONGEST_REQUEST)) // BLOCK
         self._next_block, self._extra_blocks = -1, 0
         super().__init__(self._copy.data, entry)
@@ -104,7 +114,7 @@ class _CachedFile(FileBytes):
             self._cache.use(self._copy, blocks)
             if len(missing := blocks[stamps[blocks] == 0]):
                 for request in self._request(self._with_read_ahead(missing)):
-                    request.result()
+                    result_of(request)
             # A request that another copy of the file made has filled that one.
             if stamps[blocks].all():
                 return
@@ -139,7 +149,7 @@ class _CachedFile(FileBytes):
                     else:
                         runs.append(range(block, block + 1))
             for run in runs:
-                requests.add(request := own.requests.submit(self._fetch, run, time.monotonic()))
+                requests.add(request := own.requests.submit(partial(self._fetch, run, time.monotonic())))
                 own.pending.update(((path, block), request) for block in run)
         return requests
 
@@ -152,13 +162,13 @@ class _CachedFile(FileBytes):
             own = threads()
             with own.lock:
                 for block in run:
-                    del own.pending[self._path, block]
+                    own.pending.pop((self._path, block), None)  # Ctrl-C may have come before it was listed
 
     def _download(self, start: int, stop: int) -> None:
         data = self._remote.read_range(self._name, start, stop, self.entry.size)
         if len(data) > stop - start:
             start = 0
-            if len(data) > self._cache.limit // 4:
+            if len(data) > self._cache.asked_limit // 4:
                 raise StorageError(
                     f"The server of {self._remote.describe(self._name)!r} ignores ranges and sends whole files, which "
                     "are too large for the cache. Raise cache_bytes, or copy the store with `rolloutstore pull`."
