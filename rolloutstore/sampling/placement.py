@@ -116,9 +116,9 @@ def place(
     latest = np.minimum(latest, fitting)
     if geometry.length is not None and geometry.padded:  # every window has a step to learn
         latest = np.minimum(latest, lengths - 1 - geometry.burn_in)
-        too_early = -(geometry.burn_in + geometry.length - 1) - earliest
-        if isinstance(geometry.pad, tuple) and too_early > 0:
-            earliest += -(-too_early // geometry.stride) * geometry.stride
+        too_early = max(0, -(geometry.burn_in + geometry.length - 1) - earliest)
+        step = 1 if geometry.starts else geometry.stride
+        earliest += -(-too_early // step) * step
     episodes = np.arange(len(lengths))
     if geometry.length is None:
         return Placement((latest >= 0).astype(np.int64), 0, 1)

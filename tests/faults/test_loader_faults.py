@@ -36,7 +36,7 @@ def loader_of(path, sampler=None):
 
 
 def loader_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("rolloutstore")]
+    return [thread for thread in threading.enumerate() if thread.name.startswith("rolloutstore-loader")]
 
 
 def check(batch):

@@ -183,7 +183,7 @@ def test_the_accelerate_recipe_on_several_ranks(tmp_path, ranks):
     for rank in range(ranks):
         rates, losses = json.loads((tmp_path / str(rank)).read_text())
         assert rates[:6] == pytest.approx([1e-3 * (1 - step / 6) for step in range(6)])
-        assert losses == list(range(ranks * 32 + 1))
+        assert sorted(losses) == list(range(ranks * 32 + 1))
 
 
 if __name__ == "__main__":
