@@ -117,7 +117,7 @@ def place(
     if geometry.length is not None and geometry.padded:  # every window has a step to learn
         latest = np.minimum(latest, lengths - 1 - geometry.burn_in)
         too_early = max(0, -(geometry.burn_in + geometry.length - 1) - earliest)
-        step = 1 if geometry.starts else geometry.stride
+        step = 1 if geometry.starts or geometry.start_at is not None else geometry.stride
         earliest += -(-too_early // step) * step
     episodes = np.arange(len(lengths))
     if geometry.length is None:

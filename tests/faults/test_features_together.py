@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from faults.fault_data import SCALE
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -93,7 +93,7 @@ class Machine(RuleBasedStateMachine):
         episodes = []
         with rs.Writer(self.path, codec={self.camera: codec}, alignment="obs_first") as writer:
             for steps in self.random.integers(3, 8, count):
-                columns = {"reward": self.random.random(steps), "start": np.arange(steps) % 2 == 0}
+                columns = {"reward": self.random.random(steps), "start": np.arange(steps) % 2 == 0, "t": np.arange(steps)}
                 episodes.append((columns, self.frames(steps + 1)))
                 writer.add({self.camera: episodes[-1][1], **columns})
         for id, (columns, frames) in zip(self.store.episodes["id"].to_pylist()[-count:], episodes, strict=True):
@@ -204,7 +204,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(geometry=st.sampled_from(WINDOWS), sampler=st.sampled_from(SAMPLERS), taken=st.integers(0, 3))
     def load_and_resume(self, geometry, sampler, taken):
-        names = [name for name in ("cam", "reward", "to_go") if all(name in e for e in self.model.values())]
+        names = [name for name in ("t", "cam", "reward", "to_go") if all(name in e for e in self.model.values())]
         if geometry.get("join") and isinstance(sampler(), rs.Prioritized):
             sampler = rs.Lanes if "pad" not in geometry else rs.Uniform
 
@@ -224,13 +224,11 @@ class Machine(RuleBasedStateMachine):
             self.check_batch(batch, names, geometry.get("join"))
 
     def check_batch(self, batch, names, is_joined):
-        lengths = [len(episode["start"]) for episode in self.model.values()]
-        origins = dict(zip(self.model, np.cumsum([0, *lengths]) * bool(is_joined), strict=False))
         assert batch["_learn"].any(axis=1).all()
         for row, time in zip(*np.nonzero(batch["_mask"]), strict=True):
             id = batch["_episode"][(row, time) if is_joined else row]
+            step = batch["t"][row, time] if is_joined else batch["_start"][row] + time
             for name in names:
-                step = batch["_start"][row] + time - origins[id]
                 np.testing.assert_array_equal(batch[name][row, time], self.model[id][name][step])
 
     def check_episode(self, episode, wanted):
@@ -259,4 +257,5 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_features_work_together():
-    run_state_machine_as_test(Machine, settings=settings(max_examples=12 * SCALE, stateful_step_count=20))
+    options = settings(max_examples=12 * SCALE, stateful_step_count=20, phases=[Phase.generate])  # shrinking takes long
+    run_state_machine_as_test(Machine, settings=options)
