@@ -74,7 +74,7 @@ FIELDS = {
     "early": rs.Field("action", pad_to=4, offset=-2, rows=2, every=2),
     "next": rs.Next("obs", 30),
     "sooner": rs.Next("obs", 5),
-    "return": rs.NStep("reward", 5, 0.9),
+    "return": rs.NStep("reward", 5, 0.9, terminated=False),
     "goal": rs.Goal("obs"),
 }
 
