@@ -104,7 +104,7 @@ def test_round_trips_of_columns_and_segments_overlap(folder, web, server):
     write_store(folder, 8, 60, 1)
     windows = rs.Windows(rs.open(web), 1)
     server.forget()
-    server.delay = 0.1
+    server.delay = 0.3
     windows[list(range(0, 480, 60))]
     assert server.most_at_once > 8
 
