@@ -16,7 +16,7 @@ class DamageError(CorruptStoreError):
 def damage_error(where: str, file: str, cause: object, holds: str = "") -> DamageError:
     subject = f"{where!r}, which holds {holds}," if holds else repr(where)
     error = DamageError(
-        f"{subject} is damaged: {cause}. Restore it from a copy, or run `rolloutstore verify --repair`."
+        f"{subject} is damaged: {cause}. Restore it with `rolloutstore pull` from a copy, or run `rolloutstore verify --repair`."
     )
     error.file, error.cause = file, str(cause)
     return error
