@@ -1,4 +1,10 @@
 # The public names. `__init__.py` reads this file, and imports each name when it is first used.
+from .api import Store as Store
+from .api import compact as compact
+from .api import merge as merge
+from .api import open as open
+from .api import repair as repair
+from .api import wait_for as wait_for
 from .errors import ArgumentError as ArgumentError
 from .errors import CastError as CastError
 from .errors import CorruptStoreError as CorruptStoreError
@@ -16,34 +22,28 @@ from .errors import UnknownColumnError as UnknownColumnError
 from .errors import UnknownEpisodeError as UnknownEpisodeError
 from .errors import UnsupportedFormatError as UnsupportedFormatError
 from .errors import WaitTimeoutError as WaitTimeoutError
+from .exporting import export as export
 from .ingest.convert import convert as convert
 from .loading.loader import Loader as Loader
+from .pool import Pool as Pool
+from .remote.transfer import pull as pull
+from .remote.transfer import push as push
 from .sampling.fields import Field as Field
 from .sampling.fields import Goal as Goal
 from .sampling.fields import Latent as Latent
 from .sampling.fields import Next as Next
 from .sampling.fields import NStep as NStep
 from .sampling.lanes import Lanes as Lanes
-from .sampling.mix import Mix as Mix
 from .sampling.prioritized import Prioritized as Prioritized
 from .sampling.samplers import Sequential as Sequential
 from .sampling.samplers import Shuffle as Shuffle
 from .sampling.samplers import Uniform as Uniform
 from .sampling.tasks import Tasks as Tasks
+from .sampling.windows import Mix as Mix
 from .sampling.windows import Windows as Windows
 from .store.episode import Episode as Episode
-from .store.exporting import export as export
 from .store.stats import Normalizer as Normalizer
 from .store.stats import Stats as Stats
-from .store.store import Store as Store
-from .store.store import compact as compact
-from .store.store import merge as merge
-from .store.store import open as open
-from .store.store import repair as repair
-from .store.store import wait_for as wait_for
-from .store.transfer.transfer import pull as pull
-from .store.transfer.transfer import push as push
-from .store.writer import Writer as Writer
-from .training.pool import Pool as Pool
+from .writing.writer import Writer as Writer
 
 __version__: str

@@ -8,13 +8,13 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import DTypeLike
 
+from rolloutstore.arguments import whole_number
 from rolloutstore.errors import ArgumentError, missing_extra
+from rolloutstore.format.casting import checked_cast
 from rolloutstore.format.codec_choice import CodecArgument
-from rolloutstore.store.arguments import whole_number
-from rolloutstore.store.casting import checked_cast
-from rolloutstore.store.write.episode_input import flatten
-from rolloutstore.store.write.open_episode import OpenEpisode
-from rolloutstore.store.writer import Writer
+from rolloutstore.writing.episode_input import flatten
+from rolloutstore.writing.open_episode import OpenEpisode
+from rolloutstore.writing.writer import Writer
 
 try:
     import gymnasium

@@ -163,7 +163,7 @@ def replace(source: Path, target: Path) -> None:
     when_not_in_use(lambda: os.replace(source, target))
 
 
-def map_file(path: Path) -> NDArray[np.uint8]:
+def map_file(path: Path | str) -> NDArray[np.uint8]:
     """A read-only map that holds no descriptor."""
     with pa.memory_map(str(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)

@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BREAKS = {
     "Imports point one way": ("format/schema.py", "rolloutstore.cli.main"),
-    "No package imports in a circle": ("store/read/ids.py", "rolloutstore.store.write.staging"),
+    "No package imports in a circle": ("format/schema.py", "rolloutstore.format.manifest"),
+    "Code that reads imports no code that writes": ("sampling/source.py", "rolloutstore.writing.staging"),
     "Only these import torch": ("sampling/windows.py", "torch"),
     "Converters are found only through entry points": ("cli/info.py", "rolloutstore.converters.exporters.npz"),
 }

@@ -16,10 +16,12 @@ import rolloutstore as rs
 from rolloutstore.cli.main import COMMANDS, main
 from rolloutstore.format.schema import Column
 from rolloutstore.store.episode import LazyRows
-from rolloutstore.store.write.open_episode import OpenEpisode
+from rolloutstore.writing.open_episode import OpenEpisode
 
 DATA = Path(__file__).parent / "data"
 PUBLIC_MODULES = ["rolloutstore", "rolloutstore.compat", "rolloutstore.gym", "rolloutstore.ingest.protocol"]
+# What fields and samplers offer to the rest of the package.
+INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "schedule", "order", "arguments"}
 RETURNED = {"store.schema[name]": Column, "episode[name]": LazyRows, "writer.episode()": OpenEpisode}
 
 
@@ -38,7 +40,9 @@ def test_public_names_have_docstrings():
         values |= {
             f"{name}.{key}": getattr(kind, key)
             for key, value in members
-            if not key.startswith("_") and (inspect.isroutine(value) or isinstance(value, property))
+            if not key.startswith("_")
+            and key not in INTERNAL
+            and (inspect.isroutine(value) or isinstance(value, property))
         }
     assert [name for name, value in values.items() if not inspect.getdoc(value)] == []
 

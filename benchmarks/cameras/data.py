@@ -13,8 +13,8 @@ from benchmarks.cameras.trial import CAMERAS
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.media.demux import open_video
 from rolloutstore.media.encode import encode_video
+from rolloutstore.media.encoded import EncodedRows
 from rolloutstore.media.jpeg import JpegRows, encode_jpeg
-from rolloutstore.media.rows import EncodedRows
 from rolloutstore.media.video import VideoRows
 
 EPISODES = 32

@@ -14,7 +14,7 @@ from benchmarks.work import ALPHA, BETA, Batch, Job, check_episode
 from rolloutstore import Field, Loader, Prioritized, Windows, Writer, convert
 from rolloutstore import open as open_store
 from rolloutstore.kernel.gather import SourceTable
-from rolloutstore.store import compaction
+from rolloutstore.writing import compaction
 
 STORE = "data.rollouts"
 

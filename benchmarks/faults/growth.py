@@ -18,7 +18,7 @@ import numpy as np
 
 import rolloutstore as rs
 from rolloutstore.format import manifest
-from rolloutstore.store import compaction, writer
+from rolloutstore.writing import compaction, writer
 
 REPEATS = 40
 

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 import rolloutstore as rs
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.store import compaction
-from rolloutstore.store.write import garbage
+from rolloutstore.writing import compaction, garbage
 
 CONTEXT = multiprocessing.get_context("fork")
 

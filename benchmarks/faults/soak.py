@@ -23,7 +23,7 @@ import numpy as np
 import rolloutstore as rs
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.store.write import garbage
+from rolloutstore.writing import garbage
 
 ACTORS = 8
 STEPS_PER_SECOND = 250  # of each actor

@@ -62,7 +62,7 @@ def _compare(name: str, made: data.Data, direct: str, arguments: argparse.Namesp
 
 def _segments(folder: Path, direct: str) -> None:
     if not folder.exists():
-        with mock.patch("rolloutstore.store.compaction.merge_small"), rs.Writer(folder) as writer:
+        with mock.patch("rolloutstore.writing.compaction.merge_small"), rs.Writer(folder) as writer:
             for _ in range(1000):
                 writer.add({"reward": np.zeros(100)})
                 writer.commit()

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from rolloutstore.cli.codec_option import codec_option
+from rolloutstore.cli.options import codec_option
 from rolloutstore.cli.read_option import read_option
 from rolloutstore.format.manifest_document import ALIGNMENTS
 from rolloutstore.ingest.convert import convert as run_conversion

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from rolloutstore.cli.store_argument import STORE, Place
-from rolloutstore.store.exporting import run_export
-from rolloutstore.store.store import open_store
-from rolloutstore.text import counted, printable
+from rolloutstore.api import open_store
+from rolloutstore.cli.options import STORE, Place
+from rolloutstore.exporting import run_export
+from rolloutstore.messages import counted, printable
 
 
 @click.command()

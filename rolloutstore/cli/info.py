@@ -8,9 +8,9 @@ from typing import Any
 import click
 from tabulate import tabulate
 
-from rolloutstore.cli.store_argument import STORE, Place
-from rolloutstore.store.store import open_store
-from rolloutstore.text import counted, printable, size_text
+from rolloutstore.api import open_store
+from rolloutstore.cli.options import STORE, Place
+from rolloutstore.messages import counted, printable, size_text
 from rolloutstore.view.summary import summarize
 
 _STATS_HEADS = ["min", "max", "NaN"]

@@ -9,26 +9,26 @@ import click
 
 from rolloutstore import __version__
 from rolloutstore.errors import RolloutStoreError
-from rolloutstore.remote.url import without_credentials
-from rolloutstore.text import printable
+from rolloutstore.messages import printable
+from rolloutstore.urls import without_credentials
 
-# Each is the module of that name here. They load on demand, since some import torch.
-COMMANDS = (
-    "convert",
-    "info",
-    "verify",
-    "view",
-    "render",
-    "encode",
-    "delete",
-    "rename",
-    "compact",
-    "merge",
-    "push",
-    "pull",
-    "export",
-    "bench",
-)
+# Each command's module. They load on demand, since some import torch.
+COMMANDS = {
+    "convert": "convert",
+    "info": "info",
+    "verify": "verify",
+    "view": "view",
+    "render": "view",
+    "encode": "encode",
+    "delete": "edit",
+    "rename": "edit",
+    "compact": "edit",
+    "merge": "edit",
+    "push": "transfer",
+    "pull": "transfer",
+    "export": "export",
+    "bench": "bench",
+}
 
 
 class _Commands(click.Group):
@@ -38,7 +38,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"rolloutstore.cli.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(importlib.import_module(f"rolloutstore.cli.{COMMANDS[cmd_name]}"), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -53,7 +53,7 @@ class _Commands(click.Group):
                     raise click.UsageError(without_credentials(error.format_message()), error.ctx) from None
                 raise
             except (RolloutStoreError, OSError) as error:
-                raise click.ClickException(_printable_lines(error)) from None
+                raise click.ClickException(_printable_lines(getattr(error, "in_shell", None) or error)) from None
 
 
 def _printable_lines(message: object) -> str:

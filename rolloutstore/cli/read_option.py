@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rolloutstore.cli.user_function import find_function
+from rolloutstore.cli.encode import find_function
 
 
 @dataclass(frozen=True)

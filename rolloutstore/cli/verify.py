@@ -8,18 +8,19 @@ import click
 import numpy as np
 from tqdm import tqdm
 
+from rolloutstore.api import open_store
+from rolloutstore.cli.options import STORE, Place
 from rolloutstore.cli.read_option import read_option
-from rolloutstore.cli.store_argument import STORE, Place
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.format.segment import SegmentEntry, describe_ids
-from rolloutstore.store.maintain.repair import Repair, repair_store
-from rolloutstore.store.maintain.verify import Damage, find_damage
-from rolloutstore.store.places import files_of
-from rolloutstore.store.read.ids import IdRuns
-from rolloutstore.store.store import open_store, store_root
-from rolloutstore.text import counted, printable
+from rolloutstore.indices import IdRuns
+from rolloutstore.messages import counted, printable
+from rolloutstore.remote.files import files_of
+from rolloutstore.store.verify import Damage, find_damage
+from rolloutstore.urls import store_root
+from rolloutstore.writing.repair import Repair, repair_store
 
 
 @click.command()

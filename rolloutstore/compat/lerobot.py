@@ -13,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from rolloutstore.api import Store, open_store
+from rolloutstore.arguments import integers, whole_number
 from rolloutstore.errors import ArgumentError, PathNotFoundError, UnknownEpisodeError, unknown_column
-from rolloutstore.format.attrs import VIDEO_KEYS
+from rolloutstore.format.schema import VIDEO_KEYS
+from rolloutstore.indices import Indices
 from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
-from rolloutstore.kernel.source import Indices
-from rolloutstore.remote.url import is_url
-from rolloutstore.store.arguments import integers, whole_number
+from rolloutstore.lerobot_view import COUNTERS, INFO, TASK, LeRobotView
 from rolloutstore.store.episode import as_positions
-from rolloutstore.store.lerobot import COUNTERS, INFO, TASK, LeRobotView
-from rolloutstore.store.store import Store, open_store, store_root
+from rolloutstore.urls import is_url, store_root
 
 _TOLERANCE_SECONDS = 1e-4
 
@@ -132,13 +132,13 @@ class Metadata:
         # A converted dataset keeps its own counters, unless a merge has left them ambiguous.
         self._numbers, self._stored = np.arange(len(store)), list[str]()
         if "episode_index" in store.schema:
-            numbers = view.contents.column("episode_index").read(self._numbers, np.zeros_like(self._numbers))
+            numbers = view.snapshot.column("episode_index").read(self._numbers, np.zeros_like(self._numbers))
             if len(np.unique(numbers)) == len(store):
                 self._numbers, self._stored = numbers, [key for key in COUNTERS if key in store.schema]
 
     def rows(self, key: str, episodes: Indices, steps: Indices) -> NDArray[Any]:
         if key in self._stored:
-            return self.view.contents.column(key).read(episodes, steps)
+            return self.view.snapshot.column(key).read(episodes, steps)
         rows = self.view.rows(key, episodes, steps)
         return rows.reshape(steps.shape) if self.shapes[key] == (1,) else rows
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from rolloutstore.api import Store, open_store
+from rolloutstore.arguments import whole_number
 from rolloutstore.errors import ArgumentError, PathNotFoundError
 from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
-from rolloutstore.remote.url import is_url
 from rolloutstore.sampling.fields import Field
 from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.arguments import whole_number
-from rolloutstore.store.store import Store, open_store, store_root
+from rolloutstore.urls import is_url, store_root
 
 _Root = str | os.PathLike[str] | Store
 _Transform = Callable[[Any], Any] | None

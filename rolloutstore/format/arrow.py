@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutstore.format.checksums import FileEntry, entry_of_file
-from rolloutstore.format.damage import BadFileError
+from rolloutstore.format.disk import FileEntry, entry_of_file
+from rolloutstore.format.files import BadFileError
 from rolloutstore.format.schema import Column
 from rolloutstore.platform import map_file, sync
 

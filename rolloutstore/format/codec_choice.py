@@ -1,21 +1,20 @@
 """What `codec=` means for each column."""
 
-import logging
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
-from rolloutstore.errors import ArgumentError, unknown_column
+from rolloutstore.arguments import EVERY_COLUMN, check_keys, groups_of
+from rolloutstore.errors import ArgumentError
 from rolloutstore.format.codecs import registry
 from rolloutstore.format.codecs.chunks import AUTO
+from rolloutstore.format.codecs.parts import PARTS
 from rolloutstore.format.codecs.table import ARROW
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.format.segment import Location
 from rolloutstore.format.storage import Encoding
+from rolloutstore.messages import inform
 
 CodecArgument = str | Mapping[str, str]
-EVERY_COLUMN = "*"
 KEEP = "keep"
-_T = TypeVar("_T")
 
 
 def codec_names() -> list[str]:
@@ -66,14 +65,12 @@ class CodecChoice:
         return {name: codec.name for name, codec in codecs.items() if codec.is_lossy}
 
     def list_lossy(self, columns: Mapping[str, Column]) -> None:
-        """Logs which columns a lossy codec applies to, unless each was named. Python shows that by default."""
+        """Says which columns a lossy codec applies to, unless each was named."""
         for key, encoding in self._encodings.items():
             if encoding.codec.is_lossy and key not in columns:
                 names = [name for name, column in columns.items() if self.named_for(name, column) is encoding]
                 listed = ", ".join(map(repr, names)) or "no column: it is for uint8 RGB frames, and grey ones by name"
-                logging.getLogger("rolloutstore").warning(
-                    "%s is lossy, and applies to %s.", encoding.codec.name, listed
-                )
+                inform(f"{encoding.codec.name} is lossy, and applies to {listed}.")
 
 
 def _parse(text: object) -> Encoding:
@@ -86,19 +83,5 @@ def _parse(text: object) -> Encoding:
     return Encoding(codec, codec.settings(option if colon else None), codec is AUTO, name == KEEP)
 
 
-def groups_of(name: str) -> list[str]:
-    """The name, then each group that holds it: "obs/cam/left", "obs/cam", "obs"."""
-    parts = name.split("/")
-    return ["/".join(parts[:count]) for count in range(len(parts), 0, -1)]
-
-
-def option_for(name: str, options: Mapping[str, _T]) -> _T | None:
-    """The option of the column, or else of its nearest group."""
-    return next((options[key] for key in groups_of(name) if key in options), None)
-
-
-def check_keys(option: str, keys: Iterable[str], names: Iterable[str]) -> None:
-    known = dict.fromkeys(group for name in names for group in groups_of(name))
-    for key in keys:
-        if key not in known:
-            raise ArgumentError(f"{option} names a column that is not there. {unknown_column(key, known)}")
+def has_encoded_frames(location: Location) -> bool:
+    return encoding_of(location).codec.is_lossy or location.codec == PARTS.name

@@ -1,4 +1,4 @@
-"""Writing to the local disk so that it lasts."""
+"""Writing to the local disk so that it lasts, and the checksums of what was written."""
 
 import errno
 import os
@@ -6,10 +6,53 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Annotated, Any
+
+import google_crc32c
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from rolloutstore.errors import RolloutStoreError, StorageError
-from rolloutstore.format.checksums import FileEntry, entry_of_bytes
-from rolloutstore.platform import allocated_bytes, sync
+from rolloutstore.format import disk
+from rolloutstore.format.schema import Column
+from rolloutstore.platform import allocated_bytes, map_file, sync
+
+BLOCK_BYTES = 1 << 18
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+
+
+class FileEntry(Struct, frozen=True):
+    """A file's size and checksums: eight hex digits a block, or for a shard those of its tables."""
+
+    size: Annotated[int, Meta(ge=1, le=1 << 48)]
+    crc32c: Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.size // BLOCK_BYTES)
+
+    def block_checksums(self) -> NDArray[np.uint32]:
+        return np.frombuffer(bytes.fromhex(self.crc32c), ">u4").astype(np.uint32)
+
+
+def crc32c(data: bytes | NDArray[np.uint8]) -> int:
+    return int(google_crc32c.value(data if isinstance(data, bytes) else data.tobytes()))
+
+
+def hex_crc32c(data: bytes | NDArray[np.uint8]) -> str:
+    return f"{crc32c(data):08x}"
+
+
+def entry_of_bytes(data: bytes | NDArray[np.uint8]) -> FileEntry:
+    blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+    return FileEntry(len(data), "".join(map(hex_crc32c, blocks)))
+
+
+def entry_of_file(path: Path) -> FileEntry:
+    with path.open("rb") as file:
+        checksums = "".join(map(hex_crc32c, iter(lambda: file.read(BLOCK_BYTES), b"")))
+        return FileEntry(file.tell(), checksums)
 
 
 @contextmanager
@@ -67,3 +110,42 @@ def folder_bytes(path: Path, *, allocated: bool = False) -> int:
         if is_folder:
             total += sum(folder_bytes(child, allocated=allocated) for child in path.iterdir())
     return total
+
+
+_SPILL_BYTES = 1 << 22
+
+
+class RowSpool:
+    """Collects numeric rows, in a scratch file once they are many."""
+
+    def __init__(self, path: Path, column: Column) -> None:
+        self._path, self._column = path, column
+        self._spilled = 0
+        self._recent = bytearray()
+
+    def append(self, rows: NDArray[Any]) -> None:
+        self._recent += rows.tobytes()
+        if len(self._recent) >= _SPILL_BYTES:
+            self._spill()
+
+    def mark(self) -> int:
+        return self._spilled + len(self._recent)
+
+    def roll_back(self, mark: int) -> None:
+        self._spilled = min(self._spilled, mark)
+        del self._recent[mark - self._spilled :]
+
+    def rows(self) -> NDArray[Any]:
+        if self._spilled:
+            self._spill()
+            data = map_file(self._path)
+        else:
+            data = np.frombuffer(bytes(self._recent), np.uint8)
+        return data.view(self._column.dtype).reshape(-1, *self._column.shape)
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def _spill(self) -> None:
+        self._spilled = disk.write_at(self._path, self._spilled, [self._recent])
+        self._recent.clear()

@@ -1,9 +1,11 @@
-"""Where a store's bytes come from. Everything that reads a store does so through `Files`."""
+"""Where a store's bytes come from, and how damage to them is reported."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -11,10 +13,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore import platform
-from rolloutstore.format.checksums import BLOCK_BYTES, FileEntry, entry_of_bytes, hex_crc32c
-from rolloutstore.format.damage import BadFileError, DamageError
-from rolloutstore.format.disk import storage_errors
-from rolloutstore.kernel.source import Indices
+from rolloutstore.errors import CorruptStoreError
+from rolloutstore.format.disk import BLOCK_BYTES, FileEntry, entry_of_bytes, hex_crc32c, storage_errors
+from rolloutstore.indices import Indices
+
+
+class BadFileError(Exception):
+    """A file is not what the manifest says. The message is the cause alone, such as "it fails its checksum"."""
+
+
+class DamageError(CorruptStoreError):
+    """What users see. `file` is counted from the store's root."""
+
+    file = cause = ""
+
+
+def damage_error(where: str, file: str, cause: object, holds: str = "") -> DamageError:
+    subject = f"{where!r}, which holds {holds}," if holds else repr(where)
+    error = DamageError(
+        f"{subject} is damaged: {cause}. Restore it with `rolloutstore pull` from a copy, "
+        "or run `rolloutstore verify --repair`."
+    )
+    error.file, error.cause = file, str(cause)
+    return error
+
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -109,7 +131,14 @@ class Files(ABC):
         """As `map`, for a function that reads. Where each read waits long, many may run at once."""
         return map(function, items)
 
-    def era(self) -> int:
+    def in_background(self, fetch: Callable[[], None]) -> Future[None]:
+        """Starts a fetch of what will be needed later. Here it is done at once."""
+        fetch()
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
+
+    def period(self) -> int:
         """Once this has changed, readers ensure the ranges that they use again, which keeps those in the cache."""
         return 0
 
@@ -141,15 +170,15 @@ class LocalFiles(Files):
             return os.listdir(path) if path.is_dir() else [] if path.exists() else None
 
     def read(self, name: str, limit: int) -> bytes:
-        def read(path: Path) -> bytes:
-            with path.open("rb") as file:
-                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+        def read(path: str) -> bytes:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall() if os.fstat(file.fileno()).st_size <= limit else file.read(limit)
 
         return self._using(name, read)
 
     def open(self, name: str, entry: FileEntry, provenance: Provenance | None = None) -> FileBytes:
-        def mapped(path: Path) -> NDArray[np.uint8]:
-            check_size(path.stat().st_size, entry)  # an empty file cannot be mapped
+        def mapped(path: str) -> NDArray[np.uint8]:
+            check_size(os.stat(path).st_size, entry)  # an empty file cannot be mapped
             return platform.map_file(path)
 
         data = self._using(name, mapped)
@@ -158,13 +187,15 @@ class LocalFiles(Files):
             provenance.check()
         return FileBytes(data, entry)
 
-    def _using(self, name: str, action: Callable[[Path], _R]) -> _R:
-        path = self.root / name
-        with storage_errors(f"read {str(path)!r}"):
-            try:
-                return platform.when_not_in_use(lambda: action(path))
-            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                raise BadFileError(MISSING) from None
+    def _using(self, name: str, action: Callable[[str], _R]) -> _R:
+        path = os.path.join(self.root, name)  # making a Path takes as long as reading a small file
+        try:
+            return platform.when_not_in_use(partial(action, path))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise BadFileError(MISSING) from None
+        except OSError:
+            with storage_errors(f"read {self.describe(name)!r}"):
+                raise
 
 
 def refetching(read: Callable[[], _R], discard: Callable[[], object] = lambda: None) -> _R:

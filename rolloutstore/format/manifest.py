@@ -1,13 +1,14 @@
-"""The manifest: the one file that says what a store is."""
+"""The manifest: the one file that says what a store is. A large store lists its older segments in pages."""
 
+import bisect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from rolloutstore import platform
 from rolloutstore.errors import (
@@ -19,12 +20,71 @@ from rolloutstore.errors import (
 )
 from rolloutstore.format import disk
 from rolloutstore.format import manifest_document as documents
-from rolloutstore.format.damage import BadFileError, DamageError, damage_error
-from rolloutstore.format.files import MISSING, Files, files_at
-from rolloutstore.format.manifest_document import Document, SideFile
-from rolloutstore.format.pages import Entries, Page, page_files, position_of, write_pages
+from rolloutstore.format.files import MISSING, BadFileError, DamageError, Files, damage_error, files_at
+from rolloutstore.format.manifest_document import Document, SideFile, to_json
 from rolloutstore.format.schema import Schema
 from rolloutstore.format.segment import SEGMENT_NAME, SEGMENTS, SegmentEntry
+from rolloutstore.platform import sync
+
+PAGES = "pages"
+PAGE_SEGMENTS = 32
+Entries = tuple[SegmentEntry, ...]
+
+
+class Page(NamedTuple):
+    listed: SideFile
+    entries: Entries
+
+    @property
+    def files(self) -> tuple[str, str]:
+        return page_files(self.listed)
+
+
+def page_files(listed: SideFile) -> tuple[str, str]:
+    """The page, and the same bytes again for a repair."""
+    return f"{PAGES}/{listed.file}", f"{PAGES}/{listed.file.removesuffix('.json')}.copy.json"
+
+
+def position_of(segments: Sequence[SegmentEntry], first_id: int) -> int:
+    """Where a segment with this first id is, or would be."""
+    return bisect.bisect_left(segments, first_id, key=attrgetter("first_id"))
+
+
+def write_pages(root: Path, segments: Entries, old: Sequence[Page], generation: int) -> tuple[Page, ...]:
+    """Pages for all but the newest segments, which stay in the manifest. Old ones are kept where they still hold."""
+    pages: list[Page] = []
+    is_changed = False
+    for part in _parts(segments, old):
+        if not isinstance(part, Page):
+            if not (root / PAGES).is_dir():
+                disk.make_directory(root / PAGES)
+            data, name = to_json(part), f"{generation}-{len(pages)}-segments.json"
+            for file in page_files(SideFile(name, 0, "")):
+                entry = disk.write_durably(root / file, data)
+            part, is_changed = Page(SideFile(name, entry.size, entry.crc32c), part), True
+        pages.append(part)
+    if is_changed:
+        sync(root / PAGES)
+    return tuple(pages)
+
+
+def _parts(segments: Entries, old: Sequence[Page]) -> Iterator[Page | Entries]:
+    done = 0
+    for page in old:
+        # Mostly a page follows the one before. Tuples compare by identity first, so that this is quick.
+        at = done
+        if segments[at : at + len(page.entries)] != page.entries:
+            at = position_of(segments, page.entries[0].first_id)
+            if segments[at : at + len(page.entries)] != page.entries:
+                continue
+        yield from (segments[start : min(start + PAGE_SEGMENTS, at)] for start in range(done, at, PAGE_SEGMENTS))
+        yield page
+        done = at + len(page.entries)
+    # The newest are the ones that writers merge.
+    while len(segments) - done >= 2 * PAGE_SEGMENTS:
+        yield segments[done : done + PAGE_SEGMENTS]
+        done += PAGE_SEGMENTS
+
 
 MANIFEST = "manifest.json"
 # The same bytes again. Only a repair reads it: without it, one flipped bit would cost the whole store.
@@ -118,7 +178,11 @@ def _read_root(files: Files) -> bytes:
             raise (
                 damage_error(files.describe(MANIFEST), MANIFEST, MISSING) if has_segments else _foreign(files)
             ) from None
-    if not data.startswith(documents.SEAL[:10]) and LOCK not in (files.names() or ()) and not _has_segments(files):
+    if (
+        not data.startswith(documents.CHECKSUM_HEADER[:10])
+        and LOCK not in (files.names() or ())
+        and not _has_segments(files)
+    ):
         raise _foreign(files)
     return data
 
@@ -215,7 +279,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         manifest.splits,
         manifest.reordered,
     )
-    return documents.seal(documents.to_json(document))
+    return documents.with_checksum_header(documents.to_json(document))
 
 
 def with_pages_written(root: Path, manifest: Manifest) -> Manifest:

@@ -11,18 +11,19 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from rolloutstore.errors import UnsupportedFormatError
-from rolloutstore.format.checksums import Count, FileEntry, hex_crc32c
 from rolloutstore.format.codecs import registry
+from rolloutstore.format.disk import Count, FileEntry, hex_crc32c
 from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column, Schema, describe, dtype_name
 from rolloutstore.format.segment import SegmentEntry, is_shard, pack
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Indices
 
 FORMAT_VERSION = 3
 ALIGNMENTS = ("obs_first", "action_first")
 # Of an attachment or a page: the generation that wrote it, a number, and a hint.
 SIDE_FILE_NAME = r"\A[0-9]{1,19}-[0-9]{1,9}-[a-z0-9_-]{1,60}(\.copy)?(\.json)?\Z"
-SEAL = b'{"crc32c":"%s",'
-_SEAL_BYTES = len(SEAL % b"00000000")
+CHECKSUM_HEADER = b'{"crc32c":"%s",'
+_HEADER_BYTES = len(CHECKSUM_HEADER % b"00000000")
+_PLAIN_LISTS: dict[str, type[Any]] = {"gaps": list[tuple[Count, Count]], "deleted": list[Count]}
 _T = TypeVar("_T")
 
 
@@ -83,13 +84,13 @@ def to_json(value: object) -> bytes:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), allow_nan=False).encode()
 
 
-def seal(document: bytes) -> bytes:
+def with_checksum_header(document: bytes) -> bytes:
     """Puts the checksum of a JSON object in front, as its first member."""
-    return SEAL % hex_crc32c(document[1:]).encode() + document[1:]
+    return CHECKSUM_HEADER % hex_crc32c(document[1:]).encode() + document[1:]
 
 
 def parse_document(data: bytes) -> Document:
-    _require(data == seal(b"{" + data[_SEAL_BYTES:]), "it fails its checksum")
+    _require(data == with_checksum_header(b"{" + data[_HEADER_BYTES:]), "it fails its checksum")
     plain = json.loads(data, parse_float=_finite, parse_constant=_finite)
     header = _typed(plain, _Header)
     if not 1 <= header.version <= FORMAT_VERSION:
@@ -115,9 +116,9 @@ def parse_page(data: bytes) -> tuple[SegmentEntry, ...]:
 def _pack_lists(entries: Any) -> None:
     """Version 2 spelled out a segment's gaps, as pairs, and its deleted ranks."""
     for entry in entries if isinstance(entries, list) else ():
-        for name, kind in (("gaps", list[tuple[Count, Count]]), ("deleted", list[Count])):
-            if isinstance(entry, dict) and isinstance(entry.get(name), list):
-                entry[name] = pack(np.array(_typed(entry[name], kind)).ravel(order="F"))
+        for name in _PLAIN_LISTS.keys() & entry.keys() if isinstance(entry, dict) else ():
+            if isinstance(entry[name], list):
+                entry[name] = pack(np.array(_typed(entry[name], _PLAIN_LISTS[name])).ravel(order="F"))
 
 
 def _typed(plain: Any, kind: type[_T]) -> _T:
@@ -169,17 +170,13 @@ def check_order(entries: Iterable[SegmentEntry], next_id: int = 1 << 49) -> None
 
 def check_segment(entry: SegmentEntry, schema: Schema) -> None:
     _require(int(entry.name.partition("-")[0]) == entry.first_id, "a segment's name is not that of its first id")
-    gaps, deleted = entry.numbers(entry.gaps), entry.numbers(entry.deleted)
+    live = entry.episodes - entry.evicted_episodes
     if entry.gaps or entry.deleted or entry.missing:
-        gap_ranks, skipped = gaps.reshape(2, -1)
+        (gap_ranks, skipped), deleted = entry.numbers(entry.gaps).reshape(2, -1), entry.numbers(entry.deleted)
         lists = [gap_ranks - 1, gap_ranks, deleted, *map(entry.numbers, entry.missing.values())]
         _require(all(_are_ranks(ranks, entry) for ranks in lists), "a segment's lists of episodes are out of order")
         _require(bool((skipped >= 0).all() and skipped.sum(dtype=float) <= 1 << 48), "a segment has impossible gaps")
-    live = (
-        entry.episodes
-        - entry.evicted_episodes
-        - (int((deleted >= entry.evicted_episodes).sum()) if entry.deleted else 0)
-    )
+        live -= int((deleted >= entry.evicted_episodes).sum())
     _require(0 < live <= entry.live_steps and entry.evicted_episodes <= entry.evicted_steps, "its counts disagree")
     table = entry.files.get(entry.table)
     _require(table is not None and table.size >= 8 * entry.episodes, "a segment lacks its episode table")

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 from numpy.typing import ArrayLike, NDArray
 
-from rolloutstore.format.checksums import Count, FileEntry
+from rolloutstore.format.disk import Count, FileEntry
 from rolloutstore.format.schema import Column, extra_rows
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Indices
 
 SEGMENTS = "segments"
 EPISODES_FILE = "episodes.arrow"

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError
-from rolloutstore.format.checksums import FileEntry
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FileBytes
+from rolloutstore.format.disk import FileEntry
+from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.format.segment import Location
-from rolloutstore.kernel.convert import convert
-from rolloutstore.kernel.gather import SourceTable
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Indices, Source, Status
-from rolloutstore.media.rows import EncodedRows
+from rolloutstore.indices import Indices
+from rolloutstore.kernel.gather import SourceTable, convert
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source, Status
+from rolloutstore.media.encoded import EncodedRows
 
 SLICE_BYTES = 1 << 22
 Written = tuple[Location, dict[str, FileEntry]]

@@ -12,7 +12,7 @@ from zarr.core.buffer import Buffer
 from rolloutstore.errors import CorruptStoreError, RolloutStoreError
 from rolloutstore.format.codecs.keyframe import ZARR_NAME
 from rolloutstore.kernel import backend
-from rolloutstore.kernel.keyframe import decode_chunk, encode_chunk
+from rolloutstore.kernel.gather import decode_chunk, encode_chunk
 from rolloutstore.kernel.source import GatherError
 
 

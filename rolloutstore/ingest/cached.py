@@ -10,6 +10,7 @@ from typing import Any
 
 import platformdirs
 
+from rolloutstore.api import Store, open_store
 from rolloutstore.errors import PathExistsError, SourceError, StorageError, UnsupportedFormatError
 from rolloutstore.ingest.convert import convert
 from rolloutstore.ingest.destination import earlier_runs
@@ -21,7 +22,6 @@ from rolloutstore.ingest.registry import Lister
 from rolloutstore.ingest.survey import read_unit, signature_of, stamp_of
 from rolloutstore.kernel import backend
 from rolloutstore.platform import FileLock
-from rolloutstore.store.store import Store, open_store
 
 
 def converted(folder: Path) -> Store:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rolloutstore.errors import MissingExtraError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
-from rolloutstore.format.codecs.frames import is_camera
+from rolloutstore.format.codecs.cameras import is_camera
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.schema import Column
 from rolloutstore.format.storage import Encoding
@@ -18,10 +18,10 @@ from rolloutstore.ingest.plan import Plan
 from rolloutstore.ingest.source import Source
 from rolloutstore.ingest.survey import read_unit
 from rolloutstore.media import encode
-from rolloutstore.media.rows import encoded_of
+from rolloutstore.media.encoded import encoded_of
 from rolloutstore.media.video import VideoRows
-from rolloutstore.store.write.builder import EpisodeData, Rows, SegmentBuilder
-from rolloutstore.text import size_text
+from rolloutstore.messages import size_text
+from rolloutstore.writing.new_segment import EpisodeData, Rows, SegmentBuilder
 
 _SAMPLE_FRAMES = 8
 _LEAST_SIDE = 32

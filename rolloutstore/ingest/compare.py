@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.api import Store
 from rolloutstore.errors import ArgumentError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import read_manifest
@@ -28,10 +29,10 @@ from rolloutstore.ingest.workers import Workers
 from rolloutstore.pictures import block_means
 from rolloutstore.platform import usable_cores
 from rolloutstore.store.episode import Episode
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.snapshot import latest_snapshot
-from rolloutstore.store.store import Store, contents_of, store_root
-from rolloutstore.store.write.builder import EpisodeData
+from rolloutstore.store.snapshot import latest_snapshot
+from rolloutstore.store.store import snapshot_of
+from rolloutstore.urls import store_root
+from rolloutstore.writing.new_segment import EpisodeData
 
 # A unit, the episodes of it to compare (None: all), and the ids of those in the store by their source.
 _Job = tuple[Unit, Runs | None, dict[str, int]]
@@ -66,7 +67,7 @@ def compare_with_source(
     problems += [f"{source.root / u.name}: it is not in the store." for u, _ in findings.data if u.name not in known]
     gone = [name for name in journal.entries if name not in known]
     problems += [f"{source.root / name}: the store has it, and the source does not." for name in gone]
-    store = Store(Contents(latest_snapshot(root)))
+    store = Store(latest_snapshot(root))
     found = _ids_by_unit(store, journal)
     others = found.pop(None, {})
     if others and len(journals) == 1 and not journal.prefix:
@@ -107,7 +108,7 @@ def is_same_source(root: Path, source: Source, journal: Journal, known: list[Uni
     """Whether units that have the journal's names have its data too. Two collectors name their files alike."""
     if any(stamp_of(unit, source) == journal.entries[unit.name].stamp for unit in known):
         return True
-    stored = _ids_by_unit(Store(Contents(latest_snapshot(root))), journal)
+    stored = _ids_by_unit(Store(latest_snapshot(root)), journal)
     sample = [(unit, journal.entries[unit.name].held) for unit in known if unit.name in stored][:_SAMPLES]
     return len(differences(root, source, journal, list(sample), Workers(1))) < len(sample)
 
@@ -116,7 +117,7 @@ def differences(
     root: Path, source: Source, journal: Journal, units: list[tuple[Unit, Runs | None]], workers: Workers
 ) -> list[str]:
     """With runs, the question is whether the source has changed, so what was edited in the store is passed over."""
-    ids = _ids_by_unit(Store(Contents(latest_snapshot(root))), journal)
+    ids = _ids_by_unit(Store(latest_snapshot(root)), journal)
     jobs: list[_Job] = [(unit, runs, ids.get(unit.name, {})) for unit, runs in units]
     tasks = [(root, source, journal.contract, journal.prefix, batch) for batch in workers.batches(jobs)]
     with workers.results(_compare_units, tasks) as results:
@@ -133,9 +134,9 @@ def _ids_by_unit(store: Store, journal: Journal) -> dict[str | None, dict[str, i
 
 
 def _compare_units(root: Path, source: Source, contract: Contract, prefix: str, jobs: list[_Job]) -> list[str]:
-    store = Store(Contents(latest_snapshot(root)))
+    store = Store(latest_snapshot(root))
     positions = store.episodes["id"].to_numpy()
-    edited = contents_of(store).schema.edited
+    edited = snapshot_of(store).schema.edited
     unedited = {key: replace(r, kind=NOTHING) if r.name in edited else r for key, r in contract.rules.items()}
     found, lossy = [], _lossy_columns(contract, source)
     for unit, runs, ids in jobs:

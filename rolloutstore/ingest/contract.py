@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import EVERY_COLUMN
 from rolloutstore.errors import SourceError
-from rolloutstore.format.codec_choice import EVERY_COLUMN
+from rolloutstore.format.casting import checked_cast
 from rolloutstore.format.schema import DTYPES, Column
 from rolloutstore.ingest.names import CORE, FLAGS, must_equal_steps, under
 from rolloutstore.ingest.options import is_named
 from rolloutstore.ingest.protocol import Attribute, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import is_near, mapped, span, whole
 from rolloutstore.ingest.survey import TEXT, Field, Signature, signature_of
-from rolloutstore.store.casting import checked_cast
-from rolloutstore.store.write.builder import EpisodeData
+from rolloutstore.writing.new_segment import EpisodeData
 
 COLUMN, VALUE, NOTHING = "column", "value", "nothing"
 

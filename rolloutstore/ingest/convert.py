@@ -12,6 +12,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from rolloutstore.api import Store, open_store
+from rolloutstore.arguments import whole_number
 from rolloutstore.errors import ArgumentError, PathExistsError, RolloutStoreWarning
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.disk import folder_bytes
@@ -30,9 +32,8 @@ from rolloutstore.ingest.recipe import Recipe, read_recipe
 from rolloutstore.ingest.registry import Lister, source_path
 from rolloutstore.ingest.report import Notes, Report, listed, section, summary
 from rolloutstore.ingest.workers import Workers, chosen_workers
-from rolloutstore.store.arguments import whole_number
-from rolloutstore.store.store import Store, open_store, store_root
-from rolloutstore.store.write.transaction import create_store
+from rolloutstore.urls import store_root
+from rolloutstore.writing.transaction import create_store
 
 
 def convert(

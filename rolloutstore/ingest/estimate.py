@@ -13,7 +13,7 @@ from rolloutstore.ingest.plan import Plan, located, working_bytes
 from rolloutstore.ingest.rows import Array, span
 from rolloutstore.ingest.source import Source
 from rolloutstore.ingest.survey import read_unit, signature_of
-from rolloutstore.store.write.builder import EpisodeData, SegmentBuilder
+from rolloutstore.writing.new_segment import EpisodeData, SegmentBuilder
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 8 << 20

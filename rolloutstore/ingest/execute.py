@@ -19,10 +19,10 @@ from rolloutstore.ingest.rows import FileError, LateDamageError
 from rolloutstore.ingest.source import Source
 from rolloutstore.ingest.survey import read_unit, stamp_of
 from rolloutstore.ingest.workers import Workers
-from rolloutstore.store.write.builder import SegmentBuilder, StagedSegment
-from rolloutstore.store.write.garbage import collect
-from rolloutstore.store.write.staging import Staging
-from rolloutstore.store.write.transaction import Change, transaction
+from rolloutstore.writing.garbage import collect
+from rolloutstore.writing.new_segment import SegmentBuilder, StagedSegment
+from rolloutstore.writing.staging import Staging
+from rolloutstore.writing.transaction import Change, transaction
 
 # A large file spans many segments. Each worker keeps the one it is in, so it is opened and scanned once.
 _open = threading.local()

@@ -18,7 +18,7 @@ from rolloutstore.ingest.report import Notes, Problem, progress_bar
 from rolloutstore.ingest.source import Listing, Source, Unit
 from rolloutstore.ingest.survey import Surveyed, survey
 from rolloutstore.ingest.workers import Workers
-from rolloutstore.text import counted
+from rolloutstore.messages import counted
 
 _FEW_FILES = 8
 _NOTE_SUFFIXES = (".md", ".txt", ".rst", ".log", ".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cfg", ".ini")

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from rolloutstore.arguments import picture_size, whole_number
 from rolloutstore.errors import ArgumentError, PathNotFoundError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest_document import ALIGNMENTS
 from rolloutstore.ingest.names import under, usual_role, with_head
-from rolloutstore.store.arguments import picture_size, whole_number
 
 
 class _NotGiven:

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore import pictures
+from rolloutstore.arguments import picture_sizes, size_for
 from rolloutstore.errors import ArgumentError
 from rolloutstore.ingest.options import ALL_PICTURES, is_named
 from rolloutstore.ingest.protocol import SourceEpisode
 from rolloutstore.ingest.rows import Array, EncodedRows, LazyRows, is_near, mapped
 from rolloutstore.ingest.source import Reading
-from rolloutstore.media import rows as media
-from rolloutstore.store.arguments import picture_sizes, size_for
+from rolloutstore.media import encoded as media
 
 _LUMA = (0.299, 0.587, 0.114)
 

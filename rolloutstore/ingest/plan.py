@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rolloutstore.errors import ArgumentError, SourceError
-from rolloutstore.format.attrs import following_renames
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest
-from rolloutstore.format.schema import DTYPES, Column
+from rolloutstore.format.schema import DTYPES, Column, following_renames
 from rolloutstore.ingest.contract import COLUMN, Contract
 from rolloutstore.ingest.findings import Findings
 from rolloutstore.ingest.fitting import fitted_to_store
@@ -19,8 +18,8 @@ from rolloutstore.ingest.report import Notes, Problem, refusal
 from rolloutstore.ingest.source import Source, Unit
 from rolloutstore.ingest.survey import LOOSE_JPEG, Signature
 from rolloutstore.ingest.vote import alignment_of, check_names, settle
-from rolloutstore.store.write.builder import SEGMENT_BYTES
-from rolloutstore.text import counted
+from rolloutstore.messages import counted
+from rolloutstore.writing.new_segment import SEGMENT_BYTES
 
 _LEAST_SEGMENT_BYTES = 8 << 20
 _LOSSY_RATIO, _VIDEO_RATIO = 16, 64

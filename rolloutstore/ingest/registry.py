@@ -14,7 +14,7 @@ from rolloutstore.errors import ArgumentError, PathNotFoundError, SourceError, U
 from rolloutstore.ingest.protocol import READ_HINT, Container, FileFormat, FolderFormat, is_store
 from rolloutstore.ingest.recipe import Recipe
 from rolloutstore.ingest.source import Converters, Layout, Listing, Source, TextContainer
-from rolloutstore.remote.url import is_url, place_of
+from rolloutstore.urls import is_url, place_of
 
 GROUP = "rolloutstore.converters"
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import READ_HINT
 from rolloutstore.ingest.recipe import Recipe
-from rolloutstore.text import counted, printable, size_text
+from rolloutstore.messages import counted, printable, size_text
 
 _MOST_LINES = 200
 _EXAMPLES = 8

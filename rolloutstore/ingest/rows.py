@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore.errors import RolloutStoreError, SourceError
 from rolloutstore.format.disk import storage_errors
-from rolloutstore.media import rows as media
+from rolloutstore.media import encoded as media
 
 BLOCK_BYTES = 4 << 20
 _MAX_CHUNK_BYTES = 256 << 20
@@ -100,7 +100,7 @@ class EncodedRows(LazyRows):
 
     def span(self, start: int, stop: int) -> "EncodedRows":
         rows, encoded = super().span(start, stop), None if self.encoded is None else self.encoded.span(start, stop)
-        return EncodedRows(rows.shape, rows.dtype, rows._read, encoded)
+        return EncodedRows(rows.shape, rows.dtype, rows._read, encoded)  # noqa: SLF001
 
 
 Array = NDArray[Any] | LazyRows

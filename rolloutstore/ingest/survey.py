@@ -25,7 +25,7 @@ from rolloutstore.ingest.recipe import Answers
 from rolloutstore.ingest.report import Problem
 from rolloutstore.ingest.rows import blaming, row_bytes, whole
 from rolloutstore.ingest.source import Reading, Source, Unit, Vote
-from rolloutstore.media.rows import encoded_of
+from rolloutstore.media.encoded import encoded_of
 
 TEXT, LOOSE_JPEG = "text", "jpeg files"
 _MAX_ATTRIBUTE_ITEMS = 1024

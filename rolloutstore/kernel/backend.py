@@ -2,11 +2,11 @@
 
 import importlib
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning
+from rolloutstore.errors import ArgumentError
+from rolloutstore.messages import warn
 
 if TYPE_CHECKING:
     from rolloutstore.kernel import _native
@@ -52,10 +52,6 @@ def why_missing() -> str:
 
 select(os.environ.get(VARIABLE) or "avx2")
 if native is None and os.environ.get(VARIABLE) != "numpy":
-    warnings.warn(
-        f"rolloutstore's C kernel is missing, so reads use the slower NumPy kernel. {why_missing()}",
-        RolloutStoreWarning,
-        stacklevel=1,
-    )
+    warn(f"rolloutstore's C kernel is missing, so reads use the slower NumPy kernel. {why_missing()}")
     # Worker processes inherit this, and so do not warn again.
     os.environ[VARIABLE] = "numpy"

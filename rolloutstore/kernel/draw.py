@@ -4,22 +4,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from rolloutstore.kernel import backend, twin_draw
-from rolloutstore.kernel.source import Indices, as_indices
-from rolloutstore.kernel.twin_draw import FAN, Floats, level_starts
+from rolloutstore.indices import Floats, Indices, as_indices
+from rolloutstore.kernel import backend, twin
+from rolloutstore.kernel.twin import FAN, level_starts
 
 
 def permute(indices: Indices, size: int, key: int) -> Indices:
     """Where a shuffle of range(size), chosen by the 64-bit key, sends each index."""
     result = np.array(indices, np.int64)
-    (backend.native.permute if backend.is_native else twin_draw.permute)(result, size, key)
+    (backend.native.permute if backend.is_native else twin.permute)(result, size, key)
     return result
 
 
 def locate(bounds: Indices, indices: Indices) -> Indices:
     """The position of the last of the sorted bounds that is at most each index, or 0."""
     out = np.empty(indices.shape, np.int64)
-    search = backend.native.locate if backend.is_native else twin_draw.locate
+    search = backend.native.locate if backend.is_native else twin.locate
     search(as_indices(bounds), as_indices(indices), out)
     return out
 
@@ -46,12 +46,12 @@ class SumTree:
 
     def set(self, leaves: Indices, weights: Floats) -> None:
         """Of repeated leaves the last one counts."""
-        change = backend.native.tree_set if backend.is_native else twin_draw.tree_set
+        change = backend.native.tree_set if backend.is_native else twin.tree_set
         change(self._nodes, self.size, as_indices(leaves), weights)
 
     def draw(self, fractions: Floats) -> Indices:
         """A leaf for each number in [0, 1). Overwrites `fractions`. The total must be positive."""
         out = np.empty(len(fractions), np.int64)
-        draw = backend.native.tree_draw if backend.is_native else twin_draw.tree_draw
+        draw = backend.native.tree_draw if backend.is_native else twin.tree_draw
         draw(self._nodes, self.size, fractions, out)
         return out

@@ -1,13 +1,15 @@
-"""Gathers rows from the sources of one column: in one call of the C kernel for all that it can read."""
+"""Gathers, casts and transposes rows, with whichever kernel runs."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.kernel import backend, twin_gather
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Indices, Layout, Source, Status, as_indices
+from rolloutstore.indices import Indices, as_indices
+from rolloutstore.kernel import backend, twin
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Layout, Source, Status, first_key_flag
 
 
 class Decoder(Protocol):
@@ -69,7 +71,7 @@ class SourceTable:
         if handles:
             decoded += _decoded_bytes(backend.native.gather(handles, handle_numbers, native_rows, *options), slots)
         if twin_sources:
-            decoded += twin_gather.gather(twin_sources, slots, twin_rows, count, out, conversion)
+            decoded += twin.gather(twin_sources, slots, twin_rows, count, out, conversion)
         return decoded
 
     def _source(self, slot: int) -> tuple[Source | Decoder, object]:
@@ -99,3 +101,30 @@ def _decoded_bytes(result: tuple[int, int, int] | None, slots: Indices) -> int:
     if status:
         raise GatherError(Status(status), int(slots.flat[run]))
     return decoded_bytes
+
+
+def convert(rows: NDArray[Any], row_bytes: int, out: NDArray[Any], conversion: Conversion) -> None:
+    """Fills the contiguous `out` from whole rows of `row_bytes` each, as a gather would. C releases the GIL."""
+    if out.size:
+        kernel = backend.native.convert if backend.is_native else twin.convert
+        kernel(np.ascontiguousarray(rows), row_bytes, out, *conversion)
+
+
+MAX_ROW_BYTES = 1 << 26
+
+
+def encode_chunk(rows: NDArray[Any], chunk_rows: int) -> bytes:
+    """A chunk of `chunk_rows`, in which any rows past these repeat the last. Only the C kernel can do it."""
+    channels = rows.shape[-1] if rows.ndim > 2 and rows.shape[-1] <= 4 else 1
+    return backend.native.encode_keyframes(
+        np.ascontiguousarray(rows), chunk_rows, rows.nbytes // len(rows), channels * rows.itemsize
+    )
+
+
+def decode_chunk(chunk: bytes, out: NDArray[Any]) -> None:
+    """Fills the contiguous `out` with all its rows, or raises GatherError."""
+    data = np.frombuffer(chunk + google_crc32c.value(chunk).to_bytes(4, "little"), np.uint8)
+    index, flags = np.array([[0, len(data)]], np.uint64), np.zeros(first_key_flag(1, len(data)), np.uint8)
+    source = Source(Layout.KEYFRAME_CHUNKS, data, index, flags, len(out), out.nbytes // len(out), 0, len(out))
+    zero = np.zeros(1, np.int64)
+    SourceTable(1, source.row_bytes, lambda slot: source).gather(zero, zero, len(out), out)

@@ -7,14 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
 SKIP = -2  # as a run's row: leave its output as it is. Any other negative row gives zeros
 KEY_BLOCK = 1 << 14  # a key-frame chunk is checked in blocks of this size
-
-
-def as_indices(values: NDArray[Any]) -> Indices:
-    """C reads int64, and NumPy 1 on Windows makes int32 unless it is told otherwise."""
-    return np.ascontiguousarray(values, np.int64)
 
 
 class Status(IntEnum):

@@ -4,13 +4,12 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
-from itertools import groupby
 
 import numpy as np
 
 from rolloutstore.sampling.fields.reader import Noise
 from rolloutstore.sampling.schedule import Draw, Schedule
-from rolloutstore.store.read.lazy_reader import Fetch
+from rolloutstore.store.lazy_reader import Fetch
 
 _LAST_SMALL_BURST, _MOST_DRAWS = 5, 256
 _MOST_BYTES = 1 << 27
@@ -25,18 +24,18 @@ class FetchAhead(Schedule):
     """
 
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule.windows, schedule.settings)
+        super().__init__(schedule.mixture, schedule.settings)
         self._schedule, self.batches, self.max_ahead = schedule, schedule.batches, schedule.max_ahead
         self._early: deque[Draw] = deque()
         self._fetches: list[Fetch] = []
         self._next = self._burst = 0  # the position after the early draws, and how many the last burst had
         self._fetched_for_batch = 0.0  # bytes, in the last burst
-        sources = [windows for windows in schedule.sources() if windows._lazy_readers]
-        self._readers = {reader for windows in sources for reader in windows._lazy_readers}
-        room = min(windows._contents.files.room for windows in sources)
+        sources = [windows for windows in schedule.sources() if windows.lazy_readers]
+        self._readers = {reader for windows in sources for reader in windows.lazy_readers}
+        room = min(windows.snapshot.files.room for windows in sources)
         self._budget = min(_MOST_BYTES, room * _CACHE_SHARE)
         self._is_tight = sum(reader.stored_bytes for reader in self._readers) > room / 2
-        window = max(w._geometry.span * sum(reader.row_cost for reader in w._lazy_readers) for w in sources)
+        window = max(w.geometry.span * sum(reader.row_cost for reader in w.lazy_readers) for w in sources)
         self._batch_bytes = self.settings.batch_size * window
 
     def is_over(self, epoch: int, position: int) -> bool:
@@ -77,13 +76,9 @@ class FetchAhead(Schedule):
             self._next += draws[-1].batches
         if not draws:
             return
-        before, fetches = first * settings.batch_size * math.prod(draws[0].shape[1:]), list[Fetch]()
-        for windows, pieces in groupby((piece for draw in draws for piece in draw.pieces), lambda piece: piece[0]):
-            indices = np.concatenate([indices for _, indices in pieces])
-            # As the Prefetcher's, so that the same goals are drawn.
-            noise = Noise(self.noise_key(epoch), before)
-            fetches += windows._start_fetching(indices, noise)
-            before += len(indices)
+        # The noise is the Prefetcher's, so that the same goals are drawn.
+        noise = Noise(self.noise_key(epoch), first * settings.batch_size * math.prod(draws[0].shape[1:]))
+        fetches = draws[0].mixture.start_fetching(np.concatenate([draw.indices for draw in draws]), noise)
         self._early += draws
         self._fetches = [fetch for fetch in self._fetches if not fetch.future.done()] + fetches
         self._burst, self._fetched_for_batch = len(draws), sum(fetch.bytes for fetch in fetches) / (self._next - first)
@@ -91,4 +86,4 @@ class FetchAhead(Schedule):
 
 def fetching_ahead(schedule: Schedule) -> FetchAhead | None:
     """None where every store is local."""
-    return FetchAhead(schedule) if any(windows._lazy_readers for windows in schedule.sources()) else None
+    return FetchAhead(schedule) if any(windows.lazy_readers for windows in schedule.sources()) else None

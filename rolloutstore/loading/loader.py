@@ -1,24 +1,22 @@
 """Batches of windows: passes, epochs, ranks and resuming."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning
+from rolloutstore.arguments import whole_number
+from rolloutstore.errors import ArgumentError
 from rolloutstore.loading import trainers
-from rolloutstore.loading.advice import wasted_decoding
 from rolloutstore.loading.fetch_ahead import fetching_ahead
-from rolloutstore.loading.output import BufferPool, NumpyOutput
-from rolloutstore.loading.prefetch import Prefetcher
+from rolloutstore.loading.prefetch import BufferPool, NumpyOutput, Prefetcher
 from rolloutstore.loading.ranks import check_alone, default_threads, process_group, rank_and_world_size
 from rolloutstore.loading.state import check_state, identity, settings_then
-from rolloutstore.sampling.listed import Listed
-from rolloutstore.sampling.mix import Mix
-from rolloutstore.sampling.samplers import Shuffle
-from rolloutstore.sampling.schedule import Sampler, Schedule, Settings
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.arguments import whole_number
+from rolloutstore.messages import warn
+from rolloutstore.sampling.samplers import GivenIndices, Shuffle
+from rolloutstore.sampling.schedule import Sampler, Settings
+from rolloutstore.sampling.source import WindowSource
+from rolloutstore.sampling.windows import Mix, Windows, mixture_of
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +31,8 @@ class _NoLengthError(ArgumentError, TypeError):
 class _LoadersSampler:
     """A Loader's sampler, except that `set_epoch` goes to that Loader, since others may share the sampler."""
 
-    def __init__(self, loader: "Loader") -> None:
-        vars(self).update(set_epoch=loader.set_epoch, _target=loader._given_sampler)
+    def __init__(self, sampler: object, set_epoch: Callable[[int], None]) -> None:
+        vars(self).update(set_epoch=set_epoch, _target=sampler)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_target"), name)
@@ -89,10 +87,11 @@ class Loader:
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._output, self._buffers, self._transform = _output(output, device), BufferPool(), transform
         self._given_sampler = sampler = Shuffle() if sampler is None else sampler
-        self._sampler = sampler if isinstance(sampler, Sampler) else Listed(sampler)
-        self._is_endless = self._sampler._is_endless or isinstance(windows, Mix)
+        self._sampler = sampler if isinstance(sampler, Sampler) else GivenIndices(sampler)
+        self._is_endless = self._sampler.is_endless or isinstance(windows, Mix)
         self._restarts = restart and not self._is_endless and not isinstance(sampler, Iterator)
-        self._schedule = self._schedule_of(windows, settings)
+        self._windows = windows
+        self._schedule = self._sampler.schedule(mixture_of(windows), settings)
         self._epoch = self._position = 0
         self._asked_epoch: int | None = None  # by set_epoch, for the next pass
         # Which of "set_epoch" and "iter" have yet to be called after resuming, and so keep the position.
@@ -103,11 +102,6 @@ class Loader:
         # The prefetcher whose batches follow on from the position. Any other is out of date.
         self._current: Prefetcher | None = None
 
-    def _schedule_of(self, windows: Windows | Mix, settings: Settings) -> Schedule:
-        if isinstance(windows, Mix):
-            return self._sampler._mix_schedule(windows, settings)
-        return self._sampler._schedule(windows, settings)
-
     @property
     def _settings(self) -> Settings:
         return self._schedule.settings
@@ -115,7 +109,7 @@ class Loader:
     @property
     def windows(self) -> Any:
         """The Windows or the Mix, as of the last refresh."""
-        return self._schedule.windows
+        return self._windows
 
     @property
     def epoch(self) -> int:
@@ -125,7 +119,7 @@ class Loader:
     @property
     def sampler(self) -> Any:
         """Trainers call `loader.sampler.set_epoch`."""
-        return _LoadersSampler(self)
+        return _LoadersSampler(self._given_sampler, self.set_epoch)
 
     @property
     def batch_sampler(self) -> None:
@@ -151,7 +145,7 @@ class Loader:
             if (rank, world_size) != (self._settings.rank, self._settings.world_size):
                 state = self._schedule.state(self._position)
                 settings = replace(self._settings, rank=rank, world_size=world_size)
-                self._schedule, self._current = self._schedule_of(self.windows, settings), None
+                self._schedule, self._current = self._sampler.schedule(self._schedule.mixture, settings), None
                 self._schedule.restore(state, self._position, True)
 
     def __len__(self) -> int:
@@ -225,7 +219,7 @@ class Loader:
                 del batches, batch  # so that their memory can take the next ones
                 if not self._has_advised and (advice := wasted_decoding(self._schedule.sources())):
                     self._has_advised = True
-                    warnings.warn(advice, RolloutStoreWarning, stacklevel=3)
+                    warn(advice)
         finally:
             if self._current is prefetcher:
                 self._current = None
@@ -252,10 +246,10 @@ class Loader:
 
     def refresh(self) -> None:
         """Takes in appended, evicted and edited episodes, keeping filters, priorities and the count of batches."""
-        before = self.windows
-        schedule = self._schedule.refreshed(before.refresh(), self._position)
-        if schedule is not self._schedule or schedule.windows is not before:
-            self._schedule, self._current = schedule, None
+        windows = self._windows.refresh()
+        schedule = self._schedule.refreshed(mixture_of(windows), self._position)
+        if schedule is not self._schedule or windows is not self._windows:
+            self._windows, self._schedule, self._current = windows, schedule, None
 
     def seek(self, batches: int) -> None:
         """Goes on as if this many batches had been delivered since the start."""
@@ -309,3 +303,25 @@ def _output(output: str, device: "str | int | torch.device") -> Any:
     if output != "numpy" or str(device) != "cpu":
         raise ArgumentError(f"output must be 'torch', or 'numpy' with no device, not {output!r} on {device!r}.")
     return NumpyOutput()
+
+
+_ENOUGH_BYTES = 1 << 28  # decoded but not served; a short look at a store stays below this
+_SEVERAL = 3
+
+
+def wasted_decoding(sources: Sequence[WindowSource]) -> str | None:
+    for windows in sources:
+        for reader in windows.readers:
+            decoded, served = reader.decoded_bytes, reader.served_bytes
+            if decoded - served > _ENOUGH_BYTES and decoded > _SEVERAL * served > 0:
+                name, snapshot = reader.columns[0], windows.snapshot
+                if getattr(snapshot.entry(0).columns.get(name), "codec", None) in ("lz4", "zstd"):
+                    store = snapshot.files.describe()
+                    command = shlex.join(
+                        ["rolloutstore", "merge", store, "NEW.rollouts", "--codec", f"{name}=keyframe"]
+                    )
+                    return (
+                        f"This Loader decodes {decoded / served:.0f} times the rows of {name!r} that it serves, since "
+                        f"a chunk is decoded from its start. The keyframe codec decodes only those served: {command}"
+                    )
+    return None

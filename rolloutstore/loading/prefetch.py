@@ -3,20 +3,82 @@
 import math
 import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.loading.output import BufferPool
+from rolloutstore.format.codec_choice import has_encoded_frames
 from rolloutstore.remote.threads import Workers
 from rolloutstore.sampling.fields.reader import Noise, Outputs
 from rolloutstore.sampling.schedule import Draw, Schedule
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.maintain.rewrite import has_encoded_frames
+from rolloutstore.sampling.source import WindowSource
+
+_WORTH_POOLING = 1 << 16
+_ALIGNMENT = 64
+_MAX_BUFFERS = 64
+
+
+class NumpyOutput:
+    """Hands batches over as they are read. devices.TorchOutput has the same methods."""
+
+    generator = staticmethod(np.random.default_rng)  # what a transform gets, from a seed
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Memory of a special kind, if it needs that."""
+        return None
+
+    def batches(self, array: NDArray[Any], shape: tuple[int, ...]) -> Iterable[Any]:
+        """Cuts an array into batches whose leading axes are `shape`."""
+        return array.reshape(-1, *shape, *array.shape[1:])
+
+    def saved(self, state: Any) -> Any:
+        return state
+
+
+class _Buffer(NamedTuple):
+    memory: memoryview
+    user: "weakref.ref[NDArray[Any]]"
+
+
+class BufferPool:
+    """Faulting in fresh memory costs about as much as filling it. For use by one thread.
+
+    A buffer is free once its last array, view or tensor is gone.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[_Buffer] = []  # the most recently used first, as it may still be in cache
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, ()  # a copied Loader needs none of this memory
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        if size < _WORTH_POOLING or dtype.hasobject:
+            return np.empty(shape, dtype)
+        free = [buffer for buffer in self._buffers if buffer.user() is None]
+        found = next((buffer for buffer in free if size <= len(buffer.memory) <= size + size // 2), None)
+        memory = found.memory if found else _allocate(size)
+        # Over a memoryview, this array is the base of every view of it, so it lives as long as any of them.
+        array = np.frombuffer(memory, dtype, count)
+        # Whole episodes need ever new sizes, so free buffers must not pile up.
+        dropped = found or (free[-1] if len(free) > 8 else None)
+        others = [buffer for buffer in self._buffers if buffer is not dropped]
+        self._buffers = [_Buffer(memory, weakref.ref(array)), *others[: _MAX_BUFFERS - 1]]
+        return array.reshape(shape)
+
+
+def _allocate(size: int) -> memoryview:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages
+    skip = -memory.ctypes.data % _ALIGNMENT
+    return memory.data[skip : skip + size]
+
 
 # Measured with benchmarks/: handing work to a thread has to be small beside the work.
 _GROUP_BYTES = 1 << 25
@@ -78,33 +140,33 @@ class Prefetcher:
         settings, position = self._schedule.settings, self._next
         draw = self._schedule.draw(self._epoch, position, self._most)
         self._next += draw.batches
-        served, total = draw.pieces[0][0], draw.batches * math.prod(draw.shape)
-        span = max(windows._span(indices) for windows, indices in draw.pieces)
+        served, total = draw.mixture, draw.batches * math.prod(draw.shape)
+        span = served.span(draw.indices)
         if span not in self._outputs:
-            self._outputs = {span: served._outputs(span)}
+            self._outputs = {span: served.outputs(span)}
             self._decoding = max(_decoding_bytes(windows, span) for windows in self._schedule.sources())
         arrays = {name: self._allocate((total, *shape), dtype) for name, (shape, dtype) in self._outputs[span].items()}
         size = sum(array.nbytes for array in arrays.values()) + total * self._decoding * _DECODING_COST
-        if not served._needs_whole_batch and served._geometry.length:  # or the padding would depend on other batches
+        if not served.needs_whole_batch and served.geometry.length:  # or the padding would depend on other batches
             self._most = max(
                 1,
                 min(
                     4 * self._most,
-                    served._group_scale * min(_GROUP_BYTES * total // size, _GROUP_WINDOWS) // settings.batch_size,
+                    served.group_scale * min(_GROUP_BYTES * total // size, _GROUP_WINDOWS) // settings.batch_size,
                 ),
             )
         # Unless decoding is slow, splitting pays only for threads that the batches ahead would leave idle.
         idle = self._threads if self._decoding else -(-self._threads // max(1, self._ahead))
-        parts = 1 if served._needs_whole_batch else max(1, min(idle, size // _PART_BYTES))
-        step, done, waits = -(-total // parts), 0, []
+        parts = 1 if served.needs_whole_batch else max(1, min(idle, size // _PART_BYTES))
+        step, waits = -(-total // parts), []
         before = position * settings.batch_size * math.prod(draw.shape[1:])
-        for windows, indices in draw.pieces:
-            for start in range(0, len(indices), step):
-                part = indices[start : start + step]
-                out = arrays if len(part) == total else {n: a[done : done + len(part)] for n, a in arrays.items()}
-                fill = partial(windows._fill, part, span, out, Noise(self._key, before + done, (position, done)))
-                waits.append(self._submit(fill) if self._threads and size >= _THREAD_BYTES else fill)
-                done += len(part)
+        for start in range(0, total, step):
+            part = slice(start, start + step)
+            out = arrays if parts == 1 else {name: array[part] for name, array in arrays.items()}
+            fill = partial(
+                served.fill, draw.indices[part], span, out, Noise(self._key, before + start, (position, start))
+            )
+            waits.append(self._submit(fill) if self._threads and size >= _THREAD_BYTES else fill)
         return _Group(arrays, draw, waits)
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -117,13 +179,13 @@ class Prefetcher:
         return self._pool.submit(fill).result
 
 
-def _decoding_bytes(windows: Windows, span: int) -> int:
+def _decoding_bytes(windows: WindowSource, span: int) -> int:
     """About how much JPEG or video a window decodes, which `resize` can make far more than it serves."""
-    contents, total = windows._contents, 0
-    entries = contents.entry(0), contents.entry(len(contents) - 1)
-    for reader in windows._readers:
+    snapshot, total = windows.snapshot, 0
+    entries = snapshot.entry(0), snapshot.entry(len(snapshot) - 1)
+    for reader in windows.readers:
         for name in reader.columns:
             if any(name in entry.columns and has_encoded_frames(entry.columns[name]) for entry in entries):
-                rows = (reader.reach.rows or span) if reader.reach else 1
-                total += rows * contents.schema.columns[name].row_bytes
+                rows = (reader.row_range.rows or span) if reader.row_range else 1
+                total += rows * snapshot.schema.columns[name].row_bytes
     return total

@@ -3,9 +3,9 @@
 import os
 import sys
 
+from rolloutstore.arguments import whole_number
 from rolloutstore.errors import ArgumentError
 from rolloutstore.platform import usable_cores
-from rolloutstore.store.arguments import whole_number
 
 _MOST_THREADS = 8
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from rolloutstore.errors import ArgumentError
+from rolloutstore.format.casting import numeric_dtype
 from rolloutstore.sampling.fields.reader import AnyField
-from rolloutstore.sampling.mix import Mix
+from rolloutstore.sampling.mixture import Mixture
 from rolloutstore.sampling.schedule import Sampler, Schedule, Settings
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.casting import numeric_dtype
+from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.stats import Stats
 
 _VERSION = 2
@@ -24,9 +24,9 @@ def identity(schedule: Schedule, sampler: Sampler) -> dict[str, Any]:
     settings = {name: repr(value) for name, value in vars(schedule.settings).items() if name != "rank"}
     return {
         "version": _VERSION,
-        "stores": [windows._contents.uuid for windows in schedule.sources()],
+        "stores": [windows.snapshot.uuid for windows in schedule.sources()],
         "episodes": _episodes_digest(schedule.sources()),
-        "arguments": {**settings, "sampler": sampler._arguments(), **_arguments_of(schedule.windows)},
+        "arguments": {**settings, "sampler": sampler.arguments(), **_arguments_of(schedule.mixture)},
         "normalizers": [_normalizers_of(windows) for windows in schedule.sources()],
     }
 
@@ -73,10 +73,10 @@ def settings_then(state: Mapping[str, Any], settings: Settings) -> Settings:
     return replace(settings, world_size=int(arguments["world_size"]), batch_size=int(arguments["batch_size"]))
 
 
-def _normalizers_of(windows: Windows) -> dict[str, list[list[float]]]:
+def _normalizers_of(windows: WindowSource) -> dict[str, list[list[float]]]:
     """For each field, some means of its centers, of its spreads, and its clip. A digest would miss no rounding."""
     found = {}
-    for name, field in windows._fields.items():
+    for name, field in windows.fields.items():
         if (normalize := getattr(field, "normalize", None)) is not None:
             normalizer = normalize.standard() if isinstance(normalize, Stats) else normalize
             arrays = np.broadcast_arrays(normalizer.center, normalizer.spread)
@@ -92,36 +92,40 @@ def _is_same_normalizer(saved: list[list[float]], now: list[list[float]]) -> boo
     return bool((np.abs(np.subtract(saved[:2], now[:2])) <= 1e-6 * np.abs(now[1]) + 1e-12 * np.abs(now[0])).all())
 
 
-def _episodes_digest(sources: Sequence[Windows]) -> str:
+def _episodes_digest(sources: Sequence[WindowSource]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for windows in sources:
-        contents = windows._contents
-        read = [*(name for reader in windows._readers for name in reader.columns), windows._geometry.start_at or ""]
-        digest.update(repr([contents.column(name).revision if name else None for name in read]).encode())
-        if contents.schema.edited:  # also of what only a sampler or a filter reads
-            digest.update(repr(sorted(contents.schema.edited.items())).encode())
+        snapshot = windows.snapshot
+        read = [*(name for reader in windows.readers for name in reader.columns), windows.geometry.start_at or ""]
+        digest.update(repr([snapshot.column(name).revision if name else None for name in read]).encode())
+        if snapshot.schema.edited:  # also of what only a sampler or a filter reads
+            digest.update(repr(sorted(snapshot.schema.edited.items())).encode())
         digest.update(
-            np.concatenate([contents.ids, contents.lengths, windows._placement.counts]).astype("<i8").tobytes()
+            np.concatenate([snapshot.ids, snapshot.lengths, windows.placement.counts]).astype("<i8").tobytes()
         )
     return digest.hexdigest()
 
 
-def _arguments_of(windows: Windows | Mix) -> dict[str, str]:
-    if isinstance(windows, Mix):
-        weights = None if windows._given_shares is None else np.round(windows._given_shares, 12).tolist()
-        each = {
-            f"{key} of {name!r}": value
-            for name, w in windows.sources.items()
-            for key, value in _arguments_of(w).items()
-        }
-        return {"sources": repr(windows._names), "weights": repr(weights), **each}
-    fields = {name: _describe(field) for name, field in sorted(windows._fields.items())}
-    return {**{name: repr(value) for name, value in vars(windows._geometry).items()}, "fields": repr(fields)}
+def _arguments_of(mixture: Mixture) -> dict[str, str]:
+    if not mixture.is_mix:
+        return _arguments_of_source(mixture.sources[0])
+    weights = None if mixture.given_shares is None else np.round(mixture.given_shares, 12).tolist()
+    each = {
+        f"{key} of {name!r}": value
+        for name, source in zip(mixture.names, mixture.sources, strict=True)
+        for key, value in _arguments_of_source(source).items()
+    }
+    return {"sources": repr(mixture.names), "weights": repr(weights), **each}
+
+
+def _arguments_of_source(windows: WindowSource) -> dict[str, str]:
+    fields = {name: _describe(field) for name, field in sorted(windows.fields.items())}
+    return {**{name: repr(value) for name, value in vars(windows.geometry).items()}, "fields": repr(fields)}
 
 
 def _describe(field: AnyField) -> str:
     """Options at their default are left out, so that adding an option later keeps old states valid."""
-    options = dict(field._options())
+    options = dict(field.changed_options())
     if "normalize" in options:
         options["normalize"] = "..."  # it is compared by itself
     if "dtype" in options:

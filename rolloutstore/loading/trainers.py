@@ -50,8 +50,8 @@ def last_batch(real_windows: int) -> Iterator[None]:
         yield
         return
     state, last = accelerate.GradientState(), _LastBatch(real_windows)
-    state._add_dataloader(last)
+    state._add_dataloader(last)  # noqa: SLF001
     try:
         yield
     finally:
-        state._remove_dataloader(last)
+        state._remove_dataloader(last)  # noqa: SLF001

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutstore.kernel.source import Indices
-from rolloutstore.media.rows import MediaError, Pixels, library
+from rolloutstore.indices import Indices
+from rolloutstore.media.encoded import MediaError, Pixels, library
 from rolloutstore.media.track import Stream, Track, av_packet
 from rolloutstore.pictures import Size
 
@@ -21,7 +21,7 @@ _MAX_PARKED = 8
 _LOOKAHEAD = 4  # packets that may push a frame out of a decoder, which draining would do by losing its place
 _INTRA = 1  # FFmpeg's picture type
 # Oldest first. There is no lock and no decoder has threads, so a forked child can use those that it finds here.
-_idle: list["_Decoder"] = []
+_idle: list["_VideoDecoder"] = []
 
 
 class Chain(NamedTuple):
@@ -63,7 +63,7 @@ def decode_frames(track: Track, packets: Indices) -> Iterator[tuple[Any, list[in
     return ((frame, places) for _, frame, places in _decoded(track, packets))
 
 
-def _decoded(track: Track, packets: Indices) -> Iterator[tuple["_Decoder", Any, list[int]]]:
+def _decoded(track: Track, packets: Indices) -> Iterator[tuple["_VideoDecoder", Any, list[int]]]:
     av, decoder = library("av"), None
     try:
         for chain in chains(track, packets):
@@ -96,7 +96,7 @@ def is_intra(frame: Any) -> bool:
     return bool(frame.pict_type == _INTRA)
 
 
-def _take(track: Track, chain: Chain) -> "_Decoder":
+def _take(track: Track, chain: Chain) -> "_VideoDecoder":
     idle = _idle[:]
     parked = [decoder for decoder in idle if decoder.is_parked]
     choices = [decoder for decoder in parked if decoder.can_go_on(track, chain)]
@@ -106,10 +106,10 @@ def _take(track: Track, chain: Chain) -> "_Decoder":
             with suppress(ValueError):  # another thread was first
                 _idle.remove(decoder)
                 return decoder
-    return _Decoder(track.stream)
+    return _VideoDecoder(track.stream)
 
 
-class _Decoder:
+class _VideoDecoder:
     def __init__(self, stream: Stream) -> None:
         self.stream, self._context = stream, new_context(stream)
         self._reformatter = library("av.video.reformatter").VideoReformatter()

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from msgspec import structs
 
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Indices
 from rolloutstore.media.decoder import MAX_DELAY, expect_delay, is_intra, new_context
-from rolloutstore.media.rows import MediaError, library
+from rolloutstore.media.encoded import MediaError, library
 from rolloutstore.media.track import Stream, Track, av_packet, keyframes_of, ranks
 from rolloutstore.media.video import VideoRows
 

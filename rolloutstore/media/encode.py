@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import structs
 
 from rolloutstore.media.decoder import decode_frames
+from rolloutstore.media.encoded import Pixels, library
 from rolloutstore.media.jpeg import encode_jpeg
 from rolloutstore.media.mp4 import DEFAULT_FPS
-from rolloutstore.media.rows import Pixels, library
 from rolloutstore.media.track import Stream, Track, keyframes_of
 from rolloutstore.media.video import VideoRows
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rolloutstore import pictures
-from rolloutstore.kernel.source import Indices
-from rolloutstore.media.rows import EncodedRows, MediaError, Pixels, Settings, library
+from rolloutstore.indices import Indices
+from rolloutstore.media.encoded import EncodedRows, MediaError, Pixels, Settings, library
 
 DEFAULT_QUALITY = 90
 _END = b"\xff\xd9"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutstore.kernel.source import Indices
-from rolloutstore.media.rows import library
+from rolloutstore.indices import Indices
+from rolloutstore.media.encoded import library
 from rolloutstore.media.track import Stream, Track, av_packet, ranks
 from rolloutstore.media.video import VideoRows
 

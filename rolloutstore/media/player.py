@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.media.demux import demuxing
-from rolloutstore.media.rows import MediaError
+from rolloutstore.media.encoded import MediaError
 from rolloutstore.media.track import MP4_FORMATS
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rolloutstore.kernel.source import Indices
-from rolloutstore.media.rows import library
+from rolloutstore.indices import Indices
+from rolloutstore.media.encoded import library
 
 # What an mp4 file holds, and so what a store keeps.
 MP4_FORMATS = ("av1", "h264", "hevc", "mjpeg", "mpeg4", "vp9")

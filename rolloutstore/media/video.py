@@ -6,9 +6,9 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Indices
 from rolloutstore.media import decoder
-from rolloutstore.media.rows import EncodedRows, Pixels, Settings
+from rolloutstore.media.encoded import EncodedRows, Pixels, Settings
 from rolloutstore.media.track import MP4_FORMATS, Track
 from rolloutstore.pictures import Size
 

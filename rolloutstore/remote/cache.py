@@ -1,11 +1,12 @@
 """Blocks of remote files on the local disk, shared by the processes of a machine.
 
-A cached file is a sparse copy of the remote one, followed by a stamp for each block: 0 while the block is absent,
-and then the era of its last use. Three rules make it safe to map:
+A cached file is a sparse copy of the remote one, followed by a number for each block: 0 while the block is absent,
+and then the period of its last use. A period ends each time that a 32nd of the cache has been written.
+Three rules make it safe to map:
 
-- A block is written once, under the file's lock, and its stamp after it.
+- A block is written once, under the file's lock, and its last use after it.
 - A copy never shrinks. To evict or to be rid of wrong bytes, its name is given to a new copy. Whoever has the old
-  one mapped reads on, and lets go of it when the era changes.
+  one mapped reads on, and lets go of it when the period changes.
 - Nothing is synced, because nothing here is trusted: readers check each byte against the manifest's checksums.
 
 If the disk is full, or the folder is deleted in the middle of a write, the read fails as if its bytes were wrong, and
@@ -20,7 +21,6 @@ import shutil
 import struct
 import time
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -32,24 +32,25 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutstore.errors import RolloutStoreError, RolloutStoreWarning, StorageError
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.kernel.source import Indices
+from rolloutstore.errors import RolloutStoreError, StorageError
+from rolloutstore.format.files import BadFileError
+from rolloutstore.indices import Indices
+from rolloutstore.messages import warn
 from rolloutstore.platform import FileLock
 from rolloutstore.remote.threads import threads
 
 BLOCK = 1 << 14
-_STAMP = np.dtype("<u4")
-_LEDGER = struct.Struct("<qqq")  # the bytes in use, the era, and the bytes added in it
-_ERAS = 32  # pass while the cache is filled once
-_ERA_POLL_SECONDS = 0.1
+_LAST_USE = np.dtype("<u4")
+_LEDGER = struct.Struct("<qqq")  # the bytes in use, the period, and the bytes added in it
+_PERIODS = 32  # pass while the cache is filled once
+_PERIOD_POLL_SECONDS = 0.1
 _PAGE = 1 << 12
 _KEY, _LEFTOVER = re.compile(r"[0-9a-f]{32}"), re.compile(r"[0-9a-f]{32}\.old")
 _COPIED_BLOCKS = 256
 _DISK_SHARE = 3 / 4  # of the space that it could take: evicting needs some, and so do the user's checkpoints
 _SECONDS_IN_MEMORY, _BYTES_IN_MEMORY = 5, 1 << 28
 _WRONG_PLACE = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR  # which trying again would not mend
-Stamps = NDArray[np.uint32]
+LastUses = NDArray[np.uint32]
 
 
 class Copy:
@@ -62,7 +63,7 @@ class Copy:
         self.on_retired: Callable[[], None] = lambda: None
         if status is None:
             # Unlike a large NumPy array, this takes memory only for the pages that are written.
-            memory = mmap.mmap(-1, self.blocks * (BLOCK + _STAMP.itemsize), access=mmap.ACCESS_COPY)
+            memory = mmap.mmap(-1, self.blocks * (BLOCK + _LAST_USE.itemsize), access=mmap.ACCESS_COPY)
             self.mapped = np.frombuffer(memory, np.uint8)
         else:
             # Only a writable map is shared, and so sure to show later writes.
@@ -70,7 +71,7 @@ class Copy:
                 self.mapped = np.asarray(_Writable(file.read_buffer()))
             if not self.is_at(path.stat()):
                 raise FileNotFoundError(errno.ENOENT, "It was deleted while it was being mapped", str(path))
-        self.data, self.stamps = self.mapped[:size], self.mapped[self.blocks * BLOCK :].view(_STAMP)
+        self.data, self.last_uses = self.mapped[:size], self.mapped[self.blocks * BLOCK :].view(_LAST_USE)
         self.data.flags.writeable = False
 
     def is_at(self, status: os.stat_result) -> bool:
@@ -95,7 +96,7 @@ class Cache:
         self.folder, self.asked_limit = folder, limit
         self._blocks = folder / "blocks-1"
         self._copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
-        self._era, self._era_read = 1, -_ERA_POLL_SECONDS
+        self._period, self._period_read = 1, -_PERIOD_POLL_SECONDS
         self._allowance = 0  # bytes that the ledger has counted already
         self._disk_limit = 0  # the most that the disk had room for since it last failed, or 0 if that is unknown
         self._in_memory_until, self._bytes_in_memory, self._has_warned = 0.0, 0, False
@@ -107,13 +108,13 @@ class Cache:
     def limit(self) -> int:
         return min(self.asked_limit, self._disk_limit or self.asked_limit)
 
-    def era(self) -> int:
+    def period(self) -> int:
         """It advances as the cache fills, and whenever something is evicted."""
-        if time.monotonic() - self._era_read >= _ERA_POLL_SECONDS:
-            self._era_read = time.monotonic()
+        if time.monotonic() - self._period_read >= _PERIOD_POLL_SECONDS:
+            self._period_read = time.monotonic()
             if ledger := self._read_ledger():
                 self._enter(ledger[1])
-        return self._era
+        return self._period
 
     def open(self, key: str, size: int) -> Copy:
         blocks, path, copy = -(-size // BLOCK), self._blocks / key, None
@@ -139,34 +140,34 @@ class Cache:
 
     def _add_in_memory(self, copy: Copy, blocks: Indices, data: bytes) -> None:
         with threads().lock:
-            for start, end in runs_of(blocks[copy.stamps[blocks] == 0]):
+            for start, end in runs_of(blocks[copy.last_uses[blocks] == 0]):
                 part = np.frombuffer(data, np.uint8)[(start - blocks[0]) * BLOCK : (end - blocks[0]) * BLOCK]
                 copy.mapped[start * BLOCK :][: len(part)] = part
-                copy.stamps[start:end] = np.iinfo(_STAMP).max
+                copy.last_uses[start:end] = np.iinfo(_LAST_USE).max
             self._bytes_in_memory += len(data)
         if self._bytes_in_memory > min(_BYTES_IN_MEMORY, self.asked_limit):
             self._let_go()
 
     def use(self, copy: Copy, blocks: Indices, data: bytes | None = None) -> None:
-        """Stamps those of these sorted blocks that the cache has, and makes sure that `copy` has them too."""
+        """Notes the use of those of these sorted blocks that the cache has, and makes sure that `copy` has them too."""
         if copy.is_in_memory:
             return
         first, stop = int(blocks[0]), int(blocks[-1]) + 1
         with self._errors(), self._locked(copy.path.name), self._current(copy.path.name, copy.blocks) as file:
-            is_current, at = copy.is_at(os.fstat(file.fileno())), copy.blocks * BLOCK + first * _STAMP.itemsize
-            stamps = (copy.stamps if is_current else _read_stamps(file))[first:stop].copy()
+            is_current, at = copy.is_at(os.fstat(file.fileno())), copy.blocks * BLOCK + first * _LAST_USE.itemsize
+            last_uses = (copy.last_uses if is_current else _read_last_uses(file))[first:stop].copy()
             if data is None:
-                blocks = blocks[stamps[blocks - first] != 0]
+                blocks = blocks[last_uses[blocks - first] != 0]
             else:
-                for start, end in runs_of(np.flatnonzero(stamps == 0)):
+                for start, end in runs_of(np.flatnonzero(last_uses == 0)):
                     _write(file, (first + start) * BLOCK, memoryview(data)[start * BLOCK : end * BLOCK])
-            stamps[blocks - first] = np.maximum(stamps[blocks - first], self._era)
-            _write(file, at, stamps.data.cast("B"))
+            last_uses[blocks - first] = np.maximum(last_uses[blocks - first], self._period)
+            _write(file, at, last_uses.data.cast("B"))
             if not is_current:
                 # The old copy has no name to write to. A read into its map fails cleanly on a full disk.
-                for start, end in runs_of(blocks[copy.stamps[blocks] == 0]):
+                for start, end in runs_of(blocks[copy.last_uses[blocks] == 0]):
                     _read_into(file, copy.mapped, start * BLOCK, min(end * BLOCK, len(copy.data)))
-                    _read_into(file, copy.mapped, *(copy.blocks * BLOCK + _STAMP.itemsize * n for n in (start, end)))
+                    _read_into(file, copy.mapped, *(copy.blocks * BLOCK + _LAST_USE.itemsize * n for n in (start, end)))
         if not is_current:
             copy.on_retired()
 
@@ -191,7 +192,7 @@ class Cache:
             if not (was_deleted or self._has_warned):
                 self._has_warned = True
                 advice = "While that lasts, rows are fetched more often. Free some space, or give another cache_dir."
-                warnings.warn(f"{problem} {advice}", RolloutStoreWarning, stacklevel=1)
+                warn(f"{problem} {advice}")
             raise BadFileError(f"it could not be cached ({error})") from error
 
     @contextmanager
@@ -211,13 +212,13 @@ class Cache:
         """The copy that has the name now, or else a new one. The caller holds the lock."""
         with suppress(FileNotFoundError):
             file = FileIO(self._blocks / key, "r+")
-            if file.seek(0, os.SEEK_END) == blocks * (BLOCK + _STAMP.itemsize):
+            if file.seek(0, os.SEEK_END) == blocks * (BLOCK + _LAST_USE.itemsize):
                 return file
             file.close()  # a kill or a power loss cut it short
             self._retire(key)
         file = FileIO(self._blocks / key, "x+")
         try:
-            _write(file, blocks * BLOCK, memoryview(bytes(blocks * _STAMP.itemsize)))
+            _write(file, blocks * BLOCK, memoryview(bytes(blocks * _LAST_USE.itemsize)))
         except OSError:
             file.close()
             raise
@@ -231,9 +232,9 @@ class Cache:
         """Windows renames a file that is mapped, but deletes it only later."""
         return (self._blocks / key).rename(self._blocks / f"{uuid.uuid4().hex}.old")
 
-    def _enter(self, era: int) -> None:
-        if era != self._era:
-            self._era = era
+    def _enter(self, period: int) -> None:
+        if period != self._period:
+            self._period = period
             self._let_go()
 
     def _let_go(self) -> None:
@@ -249,9 +250,9 @@ class Cache:
 
     def _read_ledger(self) -> tuple[int, ...] | None:
         with suppress(OSError, struct.error):
-            used, era, added = _LEDGER.unpack((self._blocks / "ledger").read_bytes())
-            if used >= 0 and added >= 0 and 0 < era < 1 << 32:
-                return used, era, added
+            used, period, added = _LEDGER.unpack((self._blocks / "ledger").read_bytes())
+            if used >= 0 and added >= 0 and 0 < period < 1 << 32:
+                return used, period, added
         return None
 
     def _reserve(self, count: int) -> None:
@@ -260,8 +261,8 @@ class Cache:
             self._allowance -= count
             return
         with self._locked(""):
-            # The clock keeps eras in order even if the ledger is lost.
-            used, era, added = self._read_ledger() or (_total(self._survey()), int(time.time()), 0)
+            # The clock keeps periods in order even if the ledger is lost.
+            used, period, added = self._read_ledger() or (_total(self._list_files()), int(time.time()), 0)
             # It only grows: evicted blocks that readers still hold would otherwise cause one eviction after another.
             fitting = int((used + shutil.disk_usage(self._blocks).free) * _DISK_SHARE)
             self._disk_limit = max(self._disk_limit, fitting, 1)
@@ -270,35 +271,37 @@ class Cache:
             if used + count + spare > limit:
                 used, added = self._evict(used, limit * 7 // 8 - count - spare), limit
             used, added = used + count + spare, added + count + spare
-            if added >= limit // _ERAS:
-                era, added = era + 1, 0
+            if added >= limit // _PERIODS:
+                period, added = period + 1, 0
             with FileIO(os.open(self._blocks / "ledger", os.O_WRONLY | os.O_CREAT | _BINARY, 0o666), "w") as file:
-                file.write(_LEDGER.pack(used, era, added))
+                file.write(_LEDGER.pack(used, period, added))
         self._allowance = spare
-        self._enter(era)
+        self._enter(period)
 
-    def _survey(self) -> dict[str, Stamps]:
+    def _list_files(self) -> dict[str, LastUses]:
         found = {}
         for name in os.listdir(self._blocks):
             if _LEFTOVER.fullmatch(name):
                 _delete(self._blocks / name)
             elif _KEY.fullmatch(name):
                 with suppress(FileNotFoundError), FileIO(self._blocks / name) as file:
-                    found[name] = _read_stamps(file)
+                    found[name] = _read_last_uses(file)
         return found
 
     def _evict(self, counted: int, goal: int) -> int:
         """Drops old blocks until `goal` bytes are left, and returns how many are. The caller holds the ledger."""
-        files = self._survey()
+        files = self._list_files()
         # The ledger also has what is about to be written, and what was counted by processes that have ended.
         used = min(max(counted, _total(files)), _total(files) + self.limit // 16)
-        ages = {key: _ages(key, stamps) for key, stamps in files.items()}
-        every = np.concatenate([np.zeros(0, np.int64), *(ages[key][stamps != 0] for key, stamps in files.items())])
+        ages = {key: _ages(key, last_uses) for key, last_uses in files.items()}
+        every = np.concatenate(
+            [np.zeros(0, np.int64), *(ages[key][last_uses != 0] for key, last_uses in files.items())]
+        )
         # A file's newer blocks have to be copied. With the oldest third to choose from, the files that cost least
         # hold enough.
         count = min(len(every), max(len(every) // 3, -(-(used - goal) // BLOCK)))
         newest = np.partition(every, count - 1)[count - 1] if count > 0 else 0
-        kept = {key: np.where(ages[key] > newest, stamps, 0).astype(_STAMP) for key, stamps in files.items()}
+        kept = {key: np.where(ages[key] > newest, last_uses, 0).astype(_LAST_USE) for key, last_uses in files.items()}
         for key in sorted(files, key=lambda key: _bytes(kept[key]) / _bytes(files[key])):
             if used <= goal or (kept[key].any() and (kept[key] == files[key]).all()):
                 break
@@ -311,19 +314,22 @@ class Cache:
             path = self._moved_aside(key)
             with FileIO(path) as old:
                 _delete(path)
-                stamps = _read_stamps(old)
-                if len(stamps) == len(dropped) and (stamps := np.where(dropped, 0, stamps).astype(_STAMP)).any():
+                last_uses = _read_last_uses(old)
+                if (
+                    len(last_uses) == len(dropped)
+                    and (last_uses := np.where(dropped, 0, last_uses).astype(_LAST_USE)).any()
+                ):
                     try:
-                        self._copy_blocks(old, key, stamps)
+                        self._copy_blocks(old, key, last_uses)
                     except OSError:  # on a full disk, the blocks that should stay go too
                         self._retire(key)
 
-    def _copy_blocks(self, old: FileIO, key: str, stamps: Stamps) -> None:
-        with self._current(key, len(stamps)) as new:
-            for start, end in runs_of(np.flatnonzero(stamps), _COPIED_BLOCKS):
+    def _copy_blocks(self, old: FileIO, key: str, last_uses: LastUses) -> None:
+        with self._current(key, len(last_uses)) as new:
+            for start, end in runs_of(np.flatnonzero(last_uses), _COPIED_BLOCKS):
                 old.seek(start * BLOCK)
                 _write(new, start * BLOCK, memoryview(old.read((end - start) * BLOCK)))
-            _write(new, len(stamps) * BLOCK, stamps.data.cast("B"))
+            _write(new, len(last_uses) * BLOCK, last_uses.data.cast("B"))
 
 
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -344,27 +350,27 @@ def runs_of(numbers: Indices, longest: int = 1 << 62) -> Iterator[tuple[int, int
             yield from ((start, min(start + longest, last + 1)) for start in range(first, last + 1, longest))
 
 
-def _ages(key: str, stamps: Stamps) -> Indices:
-    """Orders all blocks by their last use, and those of one era by file."""
-    return stamps.astype(np.int64) << 24 | int(key[:6], 16)
+def _ages(key: str, last_uses: LastUses) -> Indices:
+    """Orders all blocks by their last use, and those of one period by file."""
+    return last_uses.astype(np.int64) << 24 | int(key[:6], 16)
 
 
 def _overhead(blocks: int) -> int:
-    return -(-blocks * _STAMP.itemsize // _PAGE) * _PAGE + _PAGE
+    return -(-blocks * _LAST_USE.itemsize // _PAGE) * _PAGE + _PAGE
 
 
-def _bytes(stamps: Stamps) -> int:
-    return int(np.count_nonzero(stamps)) * BLOCK + _overhead(len(stamps))
+def _bytes(last_uses: LastUses) -> int:
+    return int(np.count_nonzero(last_uses)) * BLOCK + _overhead(len(last_uses))
 
 
-def _total(files: dict[str, Stamps]) -> int:
+def _total(files: dict[str, LastUses]) -> int:
     return sum(map(_bytes, files.values()))
 
 
-def _read_stamps(file: FileIO) -> Stamps:
-    blocks, rest = divmod(file.seek(0, os.SEEK_END), BLOCK + _STAMP.itemsize)
+def _read_last_uses(file: FileIO) -> LastUses:
+    blocks, rest = divmod(file.seek(0, os.SEEK_END), BLOCK + _LAST_USE.itemsize)
     file.seek(blocks * BLOCK)
-    return np.frombuffer(b"" if rest else file.read(blocks * _STAMP.itemsize), _STAMP)
+    return np.frombuffer(b"" if rest else file.read(blocks * _LAST_USE.itemsize), _LAST_USE)
 
 
 def _write(file: FileIO, offset: int, data: memoryview) -> None:

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from rolloutstore.errors import ArgumentError, missing_extra
 from rolloutstore.remote.threads import REQUESTS_AT_ONCE
-from rolloutstore.remote.url import BUCKETS, Url
+from rolloutstore.urls import BUCKETS, Url
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 10, 30
 _PIECE_BYTES = 1 << 23
@@ -84,7 +84,7 @@ class Client(ABC):
         self.write(path, source)
 
 
-class _Folder(Client):
+class _MountClient(Client):
     """A mount. Unlike a map, a read that fails there raises."""
 
     def read(self, path: str) -> bytes:
@@ -96,7 +96,7 @@ class _Folder(Client):
             return file.read(stop - start)
 
 
-class _Arrow(Client):
+class _PyArrowClient(Client):
     _most_handles = 1 << 14
 
     def __init__(self, system: Any) -> None:
@@ -139,7 +139,7 @@ class _Arrow(Client):
             shutil.copyfileobj(source, file, _PIECE_BYTES)
 
 
-class _S3(_Arrow):
+class _S3(_PyArrowClient):
     def __init__(self, bucket: str, given: dict[str, Any]) -> None:
         from pyarrow import fs
 
@@ -167,7 +167,7 @@ class _S3(_Arrow):
             pa.set_io_thread_count(threads)
 
 
-class _Google(_Arrow):
+class _Google(_PyArrowClient):
     _most_handles = 128  # each holds a connection
 
     def __init__(self, bucket: str, given: dict[str, Any]) -> None:
@@ -177,7 +177,7 @@ class _Google(_Arrow):
         super().__init__(fs.GcsFileSystem(**{"retry_time_limit": limit, **given}))
 
 
-class _Azure(_Arrow):
+class _Azure(_PyArrowClient):
     def __init__(self, container: str, given: dict[str, Any]) -> None:
         from pyarrow import fs
 
@@ -272,7 +272,7 @@ class _Hub(Client):
 
 def connect(place: Path | Url, options: Mapping[str, Any]) -> Client:
     if not isinstance(place, Url):
-        return _Folder()
+        return _MountClient()
     try:
         given = {name: _typed(name, value) for name, value in options.items()}
         if place.scheme not in BUCKETS:

@@ -1,27 +1,30 @@
-"""The files of a store that lies elsewhere, fetched into the cache as they are needed."""
+"""The files of a store that lies elsewhere, read through the cache."""
 
 import hashlib
+import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rolloutstore.errors import StorageError
-from rolloutstore.format.checksums import FileEntry
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FileBytes, Files, Provenance, refetching
+from rolloutstore.arguments import number_between
+from rolloutstore.errors import ArgumentError, StorageError
+from rolloutstore.format.disk import FileEntry, folder_bytes
+from rolloutstore.format.files import BadFileError, FileBytes, Files, LocalFiles, Provenance, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
-from rolloutstore.format.manifest_document import seal
-from rolloutstore.kernel.source import Indices
-from rolloutstore.remote.cache import BLOCK, Cache
-from rolloutstore.remote.remote import Remote
+from rolloutstore.format.manifest_document import with_checksum_header
+from rolloutstore.indices import Indices
+from rolloutstore.remote.cache import BLOCK, Cache, cache_at
+from rolloutstore.remote.requests import Remote
 from rolloutstore.remote.threads import at_once, result_of, threads
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.urls import is_url, place_of
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -55,10 +58,10 @@ class RemoteFiles(Files):
         def read_again() -> None:
             nonlocal data
             data = self.remote.read(name)
-            if not _is_sealed(data):
+            if not _passes_its_checksum(data):
                 raise BadFileError("it fails its checksum")
 
-        if name in (MANIFEST, MANIFEST_COPY) and not _is_sealed(data):
+        if name in (MANIFEST, MANIFEST_COPY) and not _passes_its_checksum(data):
             with suppress(BadFileError):  # whoever parses it says what is wrong
                 refetching(read_again)
         return data[:limit]
@@ -75,8 +78,11 @@ class RemoteFiles(Files):
     def each(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterable[_R]:
         return at_once(function, items)
 
-    def era(self) -> int:
-        return self.cache.era()
+    def in_background(self, fetch: Callable[[], None]) -> Future[None]:
+        return threads().ahead.submit(fetch)
+
+    def period(self) -> int:
+        return self.cache.period()
 
     @contextmanager
     def uncached(self) -> Iterator[Files]:
@@ -84,8 +90,8 @@ class RemoteFiles(Files):
             yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.asked_limit, _SCRATCH_BYTES)))
 
 
-def _is_sealed(manifest: bytes) -> bool:
-    return manifest == seal(b"{" + manifest.partition(b",")[2])
+def _passes_its_checksum(manifest: bytes) -> bool:
+    return manifest == with_checksum_header(b"{" + manifest.partition(b",")[2])
 
 
 class _CachedFile(FileBytes):
@@ -107,16 +113,16 @@ class _CachedFile(FileBytes):
         self._cache.discard(self._key)
 
     def ensure(self, starts: Indices, stops: Indices) -> None:
-        blocks, stamps = self._blocks_of(starts, stops), self._copy.stamps
-        if (stamps[blocks] >= self._cache.era()).all():
+        blocks, last_uses = self._blocks_of(starts, stops), self._copy.last_uses
+        if (last_uses[blocks] >= self._cache.period()).all():
             return
         while True:
             self._cache.use(self._copy, blocks)
-            if len(missing := blocks[stamps[blocks] == 0]):
+            if len(missing := blocks[last_uses[blocks] == 0]):
                 for request in self._request(self._with_read_ahead(missing)):
                     result_of(request)
             # A request that another copy of the file made has filled that one.
-            if stamps[blocks].all():
+            if last_uses[blocks].all():
                 return
 
     def _blocks_of(self, starts: Indices, stops: Indices) -> Indices:
@@ -136,15 +142,17 @@ class _CachedFile(FileBytes):
 
     def _request(self, blocks: Indices) -> set[Future[None]]:
         """The requests that will bring these blocks. Those that no thread has asked for yet are asked for now."""
-        own, stamps, path = threads(), self._copy.stamps, self._path
+        own, last_uses, path = threads(), self._copy.last_uses, self._path
         requests, runs = set(), list[range]()
         with own.lock:
             for block in blocks.tolist():
                 if request := own.pending.get((path, block)):
                     requests.add(request)
-                elif not stamps[block]:
+                elif not last_uses[block]:
                     is_near = runs and block - runs[-1].stop <= _JOINED_GAP and block - runs[-1].start < self._longest
-                    if is_near and not any(stamps[b] or (path, b) in own.pending for b in range(runs[-1].stop, block)):
+                    if is_near and not any(
+                        last_uses[b] or (path, b) in own.pending for b in range(runs[-1].stop, block)
+                    ):
                         runs[-1] = range(runs[-1].start, block + 1)
                     else:
                         runs.append(range(block, block + 1))
@@ -155,7 +163,7 @@ class _CachedFile(FileBytes):
 
     def _fetch(self, run: range, asked: float) -> None:
         try:
-            if not self._copy.stamps[run.start : run.stop].all():  # or another process was quicker
+            if not self._copy.last_uses[run.start : run.stop].all():  # or another process was quicker
                 self._remote.raise_if_failed_since(asked)
                 self._download(run.start * BLOCK, min(run.stop * BLOCK, self.entry.size))
         finally:
@@ -176,3 +184,32 @@ class _CachedFile(FileBytes):
         if self._provenance:
             self._provenance.check()
         self._cache.add(self._copy, start // BLOCK, data)
+
+
+CACHE_BYTES = 50e9
+_SMALLEST_CACHE = 1e5
+
+
+def files_of(
+    path: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: float = CACHE_BYTES,
+) -> Files:
+    place, limit = place_of(path), int(number_between("cache_bytes", cache_bytes, _SMALLEST_CACHE, 1e18))
+    if isinstance(place, Path) and cache_dir is None:
+        return LocalFiles(place)
+    if cache_dir is None:
+        import platformdirs
+
+        cache_dir = platformdirs.user_cache_path("rolloutstore", appauthor=False) / "remote"
+    if is_url(cache_dir):
+        raise ArgumentError("cache_dir must be a folder on a local disk, not a URL.")
+    return RemoteFiles(Remote(place, storage_options), cache_at(Path(cache_dir).expanduser().resolve(), limit))
+
+
+def store_bytes(snapshot: Snapshot, *, allocated: bool = False) -> int:
+    """What its folder takes. At a URL nothing is listed, so there it is the size of its segments."""
+    if snapshot.files.root is None:
+        return sum(file.size for entry in snapshot.manifest.segments for file in entry.files.values())
+    return folder_bytes(snapshot.files.root, allocated=allocated)

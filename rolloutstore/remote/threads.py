@@ -171,12 +171,12 @@ def _end_program() -> None:
 
         library = ctypes.CDLL(None)
         if hasattr(library, "on_exit"):  # glibc
-            library.on_exit(library._exit, None)  # leaves with the same status, after Python's own cleanup
+            library.on_exit(library._exit, None)  # noqa: SLF001  # leaves with the same status, after Python's own cleanup
             atexit.unregister(fs.ensure_s3_finalized)
 
 
 # Unlike `atexit`, this runs before Python waits for the threads of pools. concurrent.futures uses it too.
-threading._register_atexit(_end_program)  # type: ignore[attr-defined]
+threading._register_atexit(_end_program)  # type: ignore[attr-defined]  # noqa: SLF001
 if sys.platform != "win32":
     os.register_at_fork(before=lambda: threads().count_fork(1), after_in_parent=lambda: threads().count_fork(-1))
 

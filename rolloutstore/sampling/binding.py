@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from rolloutstore.errors import ArgumentError
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Flags, Indices
 from rolloutstore.sampling.fields import Field
-from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Flags, Need, Outputs, Reader
+from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField
 from rolloutstore.sampling.fields.transitions import check_horizons
-from rolloutstore.sampling.placement import Geometry, Reach
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.sampling.placement import Geometry, RowRange
+from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 Fields = Mapping[str, str | AnyField] | Sequence[str | Field]
 
@@ -28,12 +28,12 @@ def named_fields(fields: Fields) -> dict[str, AnyField]:
     return {name: Field(field) if isinstance(field, str) else field for name, field in fields.items()}
 
 
-def bind(store: Store, fields: Mapping[str, AnyField], geometry: Geometry) -> list[Reader]:
+def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometry) -> list[Reader]:
     """A reader for each field, for each of their own masks, and for the batch's flags."""
     check_horizons(fields)
     readers: list[Reader] = []
     for name, field in fields.items():
-        reader = field._bind(store, name, geometry)
+        reader = field.bind(store, name, geometry)
         for draw, rules in reader.shared_draws.items():
             if any(other.shared_draws.get(draw, rules) != rules for other in readers):
                 raise ArgumentError(
@@ -41,11 +41,13 @@ def bind(store: Store, fields: Mapping[str, AnyField], geometry: Geometry) -> li
                     "differs in having a final row. Make them alike, or give it another key."
                 )
         readers.append(_Widened(reader, name, field) if isinstance(field, FormattedField) and field.pad_to else reader)
-        reach, span = reader.reach, geometry.length and geometry.span
-        own_rows = reach and (reach.offset, reach.rows or span, reach.every) != (0, span, 1)
-        if reach and ((geometry.padded and own_rows) or (reach.extra < 0 and (geometry.padded or geometry.join))):
-            readers.append(_FieldMask(f"_mask/{name}", reach))
-    readers.append(_BatchFlags(geometry, contents_of(store).ids))
+        row_range, span = reader.row_range, geometry.length and geometry.span
+        own_rows = row_range and (row_range.offset, row_range.rows or span, row_range.every) != (0, span, 1)
+        if row_range and (
+            (geometry.padded and own_rows) or (row_range.extra < 0 and (geometry.padded or geometry.join))
+        ):
+            readers.append(_FieldMask(f"_mask/{name}", row_range))
+    readers.append(_BatchFlags(geometry, snapshot_of(store).ids))
     names = ["_weight", *(name for reader in readers for name in reader.outputs(1))]
     for name in set(names):
         if names.count(name) > 1:
@@ -58,10 +60,10 @@ class _Widened(Reader):
 
     def __init__(self, inner: Reader, name: str, field: FormattedField) -> None:
         self._inner, self._name, self._fill = inner, name, 0 if field.fill == "edge" else field.fill
-        self.reach, self.columns, self.awaits = inner.reach, inner.columns, inner.awaits
+        self.row_range, self.columns, self.awaits = inner.row_range, inner.columns, inner.awaits
         self.shared_draws = inner.shared_draws
         shape, dtype = inner.outputs(-1)[name]
-        row_axes = len(shape) - bool(field.stack) - (inner.reach is not None or shape[:1] == (-1,))
+        row_axes = len(shape) - bool(field.stack) - (inner.row_range is not None or shape[:1] == (-1,))
         self._wanted = field.pad_to or 0
         if dtype.hasobject or not row_axes or shape[-1] > self._wanted:
             found = "has no axis of numbers to pad" if dtype.hasobject or not row_axes else f"is {shape[-1]} wide"
@@ -91,14 +93,14 @@ class _Widened(Reader):
 
 
 class _FieldMask(Reader):
-    def __init__(self, name: str, reach: Reach) -> None:
-        self._name, self._reach = name, reach
+    def __init__(self, name: str, row_range: RowRange) -> None:
+        self._name, self._row_range = name, row_range
 
     def outputs(self, span: int) -> Outputs:
-        return {self._name: ((self._reach.rows or span,), BOOL)}
+        return {self._name: ((self._row_range.rows or span,), BOOL)}
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
-        out[self._name][...] = cursor.steps(*self._reach.grid).exist(self._reach.extra)
+        out[self._name][...] = cursor.steps(*self._row_range.grid).exist(self._row_range.extra)
 
 
 class _BatchFlags(Reader):

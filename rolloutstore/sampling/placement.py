@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rolloutstore.arguments import keep_whole_numbers, whole_number
 from rolloutstore.errors import ArgumentError
+from rolloutstore.indices import Indices, expand_runs
 from rolloutstore.kernel.draw import locate
-from rolloutstore.kernel.source import Indices
-from rolloutstore.store.arguments import keep_whole_numbers, whole_number
-from rolloutstore.store.read.ids import expand_runs
 
 UNBOUNDED = 1 << 60
 
@@ -52,7 +51,7 @@ class Geometry:
         return self.pad is not False or self.length is None
 
 
-class Reach(NamedTuple):
+class RowRange(NamedTuple):
     """A field's rows, counted from `_start`. An episode of T steps has `T + extra` of them."""
 
     offset: int
@@ -109,10 +108,14 @@ class ListedPlacement(Placement):
 
 
 def place(
-    geometry: Geometry, lengths: Indices, reaches: Sequence[Reach], latest: Indices, marked: tuple[Indices, Indices]
+    geometry: Geometry,
+    lengths: Indices,
+    row_ranges: Sequence[RowRange],
+    latest: Indices,
+    marked: tuple[Indices, Indices],
 ) -> Placement:
     """No window starts after its episode's `latest`. `marked` has the episodes and steps that `start_at` marks."""
-    earliest, fitting = _allowed_starts(geometry, lengths, reaches)
+    earliest, fitting = _allowed_starts(geometry, lengths, row_ranges)
     latest = np.minimum(latest, fitting)
     if geometry.length is not None and geometry.padded:  # every window has a step to learn
         latest = np.minimum(latest, lengths - 1 - geometry.burn_in)
@@ -139,7 +142,7 @@ def place(
     return ListedPlacement(len(lengths), episodes[allowed], starts[allowed])
 
 
-def _allowed_starts(geometry: Geometry, lengths: Indices, reaches: Sequence[Reach]) -> tuple[int, Indices]:
+def _allowed_starts(geometry: Geometry, lengths: Indices, row_ranges: Sequence[RowRange]) -> tuple[int, Indices]:
     span = geometry.span
     if geometry.length is None:
         return 0, lengths - span
@@ -150,5 +153,5 @@ def _allowed_starts(geometry: Geometry, lengths: Indices, reaches: Sequence[Reac
     if geometry.pad:
         return -geometry.burn_in, lengths - 1 - geometry.burn_in
     # Joined episodes leave no room for final rows.
-    needed = [reach.last(span) + 1 - (0 if geometry.join else reach.extra) for reach in reaches]
-    return max([0, *(-reach.offset for reach in reaches)]), lengths - max([span, *needed])
+    needed = [row_range.last(span) + 1 - (0 if geometry.join else row_range.extra) for row_range in row_ranges]
+    return max([0, *(-row_range.offset for row_range in row_ranges)]), lengths - max([span, *needed])

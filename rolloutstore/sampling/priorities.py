@@ -8,15 +8,12 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.format.storage import slices
+from rolloutstore.indices import Flags, Floats, Indices, expand_runs, find_ids
 from rolloutstore.kernel.draw import SumTree, locate
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.fields.reader import Flags
-from rolloutstore.sampling.fields.rows import episode_values, value_columns
+from rolloutstore.sampling.fields.field import episode_values, value_columns
 from rolloutstore.sampling.schedule import check_distinct_episodes
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.read.ids import expand_runs, find_ids
+from rolloutstore.sampling.source import WindowSource
 
-Floats = NDArray[np.float64]
 _LARGEST = 1e150  # sums and powers of these stay finite
 
 
@@ -41,9 +38,9 @@ def of_errors(values: NDArray[Any], learn: Flags, eta: float | None) -> Floats:
     return mixed
 
 
-def _stored_priorities(windows: Windows, indices: Indices, name: str, eta: float | None, default: float) -> Floats:
+def _stored_priorities(windows: WindowSource, indices: Indices, name: str, eta: float | None, default: float) -> Floats:
     """From a step column or a per-episode value. Windows of episodes that lack the column get `default`."""
-    store, geometry = windows.store, windows._geometry
+    store, geometry = windows.store, windows.geometry
     columns = {**value_columns(store), **store.schema}
     if name not in columns:
         raise unknown_column(name, columns)
@@ -51,15 +48,15 @@ def _stored_priorities(windows: Windows, indices: Indices, name: str, eta: float
         raise ArgumentError(f"{name!r} is {columns[name]}. Priorities need one number a step or an episode.")
     if name not in store.schema:
         values = episode_values(store, name, awaited=True)[0].reshape(-1).astype(np.float64)
-        if name in windows._contents.schema.values:
-            values[~windows._contents.has(name)] = default
-        priorities = values[windows._placement.locate(indices)[0]]
+        if name in windows.snapshot.schema.values:
+            values[~windows.snapshot.has(name)] = default
+        priorities = values[windows.placement.locate(indices)[0]]
     else:
-        rows = windows._contents.column(name)
-        present, length = rows.present, geometry.length or int(windows._contents.lengths.max())
+        rows = windows.snapshot.column(name)
+        present, length = rows.present, geometry.length or int(windows.snapshot.lengths.max())
         priorities = np.empty(len(indices))
         for part in slices(len(indices), 16 * length):
-            cursor = windows._cursor(indices[part], length)
+            cursor = windows.cursor(indices[part], length)
             episodes, t, lengths = cursor.steps(geometry.burn_in)
             learn = (t >= 0) & (t < lengths - (0 if geometry.length else geometry.lookahead)) & present[episodes]
             mixed = of_errors(rows.read(episodes, t, learn).reshape(t.shape), learn, eta)
@@ -81,7 +78,7 @@ class PriorityTable:
     Spare leaves at the end let windows leave and enter at the cost of those alone.
     """
 
-    def __init__(self, windows: Windows, alpha: float, column: str | None, eta: float | None) -> None:
+    def __init__(self, windows: WindowSource, alpha: float, column: str | None, eta: float | None) -> None:
         self._alpha, self._column, self._eta, self._largest = alpha, column, eta, 1.0
         check_distinct_episodes(windows, "Prioritized")
         self._adopt(windows)
@@ -107,7 +104,7 @@ class PriorityTable:
 
     def update(self, ids: Indices, starts: Indices, priorities: Floats, largest: float) -> None:
         nearest = locate(self._sorted_ids, ids)
-        indices = self.windows._placement.find(self._id_order.take(nearest), starts)
+        indices = self.windows.placement.find(self._id_order.take(nearest), starts)
         known = (self._sorted_ids.take(nearest) == ids) & (indices >= 0)
         if not known.all():
             indices, priorities = indices[known], priorities[known]
@@ -115,15 +112,15 @@ class PriorityTable:
         self._set(indices, np.ascontiguousarray(priorities))
         self._largest = max(self._largest, largest)
 
-    def prepare_to_follow(self, windows: Windows) -> Callable[[], None]:
+    def prepare_to_follow(self, windows: WindowSource) -> Callable[[], None]:
         """For the same windows over a later state of the store. This may raise; what it returns makes the change."""
         old = self.windows
-        return self._carrying_over(windows, old._contents.ids, old._placement.counts, old)
+        return self._carrying_over(windows, old.snapshot.ids, old.placement.counts, old)
 
     def state(self) -> dict[str, Any]:
         arrays = {
-            "ids": self.windows._contents.ids,
-            "counts": self.windows._placement.counts,
+            "ids": self.windows.snapshot.ids,
+            "counts": self.windows.placement.counts,
             "priorities": self.priorities,
         }
         numbers = {"largest": self._largest, "offset": self._offset, "spare": self._spare}
@@ -137,11 +134,11 @@ class PriorityTable:
         if not same_data:
             self._carrying_over(self.windows, as_array(state["ids"], np.int64), as_array(state["counts"], np.int64))()
 
-    def _adopt(self, windows: Windows) -> None:
-        self.windows, self._id_order = windows, np.argsort(windows._contents.ids, kind="stable")
-        self._sorted_ids = windows._contents.ids[self._id_order]
+    def _adopt(self, windows: WindowSource) -> None:
+        self.windows, self._id_order = windows, np.argsort(windows.snapshot.ids, kind="stable")
+        self._sorted_ids = windows.snapshot.ids[self._id_order]
 
-    def _initial(self, windows: Windows, indices: Indices) -> Floats:
+    def _initial(self, windows: WindowSource, indices: Indices) -> Floats:
         if self._column is None:
             return np.full(len(indices), self._largest)
         priorities = _stored_priorities(windows, indices, self._column, self._eta, self._largest)
@@ -162,22 +159,22 @@ class PriorityTable:
         return priorities**self._alpha if self._alpha else np.sign(priorities)  # 0 ** 0 would be 1
 
     def _carrying_over(
-        self, windows: Windows, old_ids: Indices, old_counts: Indices, old: Windows | None = None
+        self, windows: WindowSource, old_ids: Indices, old_counts: Indices, old: WindowSource | None = None
     ) -> Callable[[], None]:
         """From the leaves of the old episodes to those of `windows`. A window that both have keeps its priority."""
-        counts, bounds = windows._placement.counts, windows._placement.bounds[:-1]
-        before = find_ids(old_ids, windows._contents.ids)
+        counts, bounds = windows.placement.counts, windows.placement.bounds[:-1]
+        before = find_ids(old_ids, windows.snapshot.ids)
         kept = (before >= 0) & (old_counts[before] == counts)
-        marks, old_marks = windows._survey.marks, old and old._survey.marks
+        marks, old_marks = windows.coverage.marks, old and old.coverage.marks
         if marks and old_marks and marks.revision != old_marks.revision:
             kept[:] = False  # as many windows may start elsewhere
         old_bounds = (np.cumsum(old_counts) - old_counts)[before[kept]]
         fresh = expand_runs(bounds[~kept], counts[~kept])
         entering, found = np.empty(len(fresh)), np.full(len(fresh), -1)
         if old is not None:  # an edit changes some of an episode's windows, and the others stay
-            episodes, starts = windows._placement.locate(fresh)
+            episodes, starts = windows.placement.locate(fresh)
             was_there = before[episodes] >= 0
-            found[was_there] = old._placement.find(before[episodes[was_there]], starts[was_there])
+            found[was_there] = old.placement.find(before[episodes[was_there]], starts[was_there])
         entering[found >= 0] = self.priorities[found[found >= 0]]
         entering[found < 0] = self._initial(windows, fresh[found < 0])
         leaving = int(old_counts.sum() - counts[kept].sum())

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import number_between, whole_number
 from rolloutstore.errors import ArgumentError
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.fields.reader import Arrays, Flags
-from rolloutstore.sampling.mix import WINDOW_BITS, Mix
-from rolloutstore.sampling.priorities import Floats, PriorityTable, as_array, check_priorities, of_errors
-from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings, sources_of
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.arguments import number_between, whole_number
+from rolloutstore.indices import Flags, Floats, Indices
+from rolloutstore.sampling.fields.reader import Arrays
+from rolloutstore.sampling.mixture import WINDOW_BITS, Mixture
+from rolloutstore.sampling.priorities import PriorityTable, as_array, check_priorities, of_errors
+from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings
 
 
 class Prioritized(Sampler):
@@ -26,7 +25,7 @@ class Prioritized(Sampler):
     more batches arrive that were drawn before it.
     """
 
-    _is_endless = True
+    is_endless = True
 
     def __init__(
         self, alpha: float, beta: float, *, column: str | None = None, eta: float | None = 0.9, delay: int = 2
@@ -57,11 +56,11 @@ class Prioritized(Sampler):
         ids, starts = _from_batch(batch, "_episode", np.int64), _from_batch(batch, "_start", np.int64)
         priorities = as_array(values, np.float64)
         if priorities.shape != starts.shape:
-            priorities = self._from_errors(priorities, _from_batch(batch, "_learn", np.bool_), replay.windows)
+            priorities = self._from_errors(priorities, _from_batch(batch, "_learn", np.bool_), replay.mixture)
         replay.update(batch, ids, starts, priorities, check_priorities(priorities, "Priorities and errors"))
 
-    def _from_errors(self, errors: Floats, learn: Flags, windows: Windows | Mix) -> Floats:
-        geometry, whole = windows._geometry, learn.shape
+    def _from_errors(self, errors: Floats, learn: Flags, mixture: Mixture) -> Floats:
+        geometry, whole = mixture.geometry, learn.shape
         if errors.shape != whole:
             learn = learn[:, geometry.burn_in : whole[1] - geometry.lookahead]
         if errors.shape != learn.shape:
@@ -76,19 +75,18 @@ class Prioritized(Sampler):
             raise ArgumentError("This sampler has no windows yet. Pass it to a Loader first.")
         return self._current
 
-    def _schedule(self, windows: Windows, settings: Settings) -> Schedule:
-        self._current = _Replay(windows, settings, self)
+    def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
+        tables = [PriorityTable(source, self._alpha, self._column, self._eta) for source in mixture.sources]
+        if self._current is not None:
+            self._current.is_replaced = True
+        self._current = _Replay(mixture, settings, self, tables, self._delay)
         return self._current
 
-    def _mix_schedule(self, mix: Mix, settings: Settings) -> Schedule:
-        self._current = _MixedReplay(mix, settings, self)
-        return self._current
-
-    def _arguments(self) -> str:
+    def arguments(self) -> str:
         return f"alpha={self._alpha}, column={self._column!r}, eta={self._eta}, delay={self._delay}"
 
     def __repr__(self) -> str:
-        return f"Prioritized({self._arguments()}, beta={self.beta})"
+        return f"Prioritized({self.arguments()}, beta={self.beta})"
 
 
 def _from_batch(batch: Mapping[str, Any], key: str, dtype: type[np.generic]) -> NDArray[Any]:
@@ -99,29 +97,57 @@ def _from_batch(batch: Mapping[str, Any], key: str, dtype: type[np.generic]) -> 
 
 
 class _Replay(Schedule):
-    """Always stays exactly `delay` batches ahead, so that neither threads nor prefetch change a draw."""
+    """Always stays exactly `delay` batches ahead, so that neither threads nor prefetch change a draw.
 
-    def __init__(self, windows: Windows | Mix, settings: Settings, sampler: Prioritized) -> None:
-        super().__init__(windows, settings)
-        self._sampler, self.max_ahead = sampler, sampler._delay
+    In a Mix, the weights choose a row's source, and that source's priorities choose its window.
+    """
+
+    def __init__(
+        self, mixture: Mixture, settings: Settings, sampler: Prioritized, tables: list[PriorityTable], delay: int
+    ) -> None:
+        super().__init__(mixture, settings)
+        self._sampler, self._tables, self._delay, self.max_ahead = sampler, tables, delay, delay
         self._random = settings.generator("prioritized")
         self._drawn: dict[int, tuple[Indices, Floats]] = {}
-        self._tables = [PriorityTable(each, sampler._alpha, sampler._column, sampler._eta) for each in self.sources()]
+        self.is_replaced = False  # by a newer Loader with the same sampler
 
     def priorities(self) -> Any:
-        return self._tables[0].priorities.copy()
+        copies = [table.priorities.copy() for table in self._tables]
+        return dict(zip(self.mixture.names, copies, strict=True)) if self.mixture.is_mix else copies[0]
 
     def update(self, batch: Mapping[str, Any], ids: Indices, starts: Indices, values: Floats, largest: float) -> None:
-        self._tables[0].update(ids, starts, values, largest)
+        if not self.mixture.is_mix:
+            self._tables[0].update(ids, starts, values, largest)
+            return
+        sources = _from_batch(batch, "_source", np.int64)
+        if not ((sources >= 0) & (sources < len(self._tables))).all():
+            raise ArgumentError("The batch's `_source` is not of this Mix. Pass update a batch of its own Loader.")
+        order, parts = self.mixture.by_source(sources)
+        for source, part in parts:
+            rows = order[part]
+            self._tables[source].update(ids[rows], starts[rows], values[rows], float(values[rows].max()))
 
     def _draw_from(self, position: int, fractions: Floats) -> tuple[Indices, Floats]:
-        return self._tables[0].draw(fractions)
+        mix = self.mixture
+        if not mix.is_mix:
+            return self._tables[0].draw(fractions)
+        order, parts = mix.by_source(mix.choose(self.settings.generator("mix", position).random(len(fractions))))
+        indices, weights = np.empty_like(order), np.empty(len(order))
+        for source, part in parts:
+            rows = order[part]
+            drawn, weights[rows] = self._tables[source].draw(fractions[rows])
+            indices[rows] = drawn | source << WINDOW_BITS
+        return indices, weights
 
     def _least(self, indices: Indices, weights: Floats) -> Any:
-        return weights.min()
+        if not self.mixture.is_mix:
+            return weights.min()
+        sources, least = indices >> WINDOW_BITS, np.full(len(self._tables), np.inf)
+        np.minimum.at(least, sources, weights)
+        return least[sources]
 
     def _draw_once(self, position: int) -> tuple[Indices, Floats]:
-        if self._sampler._current is not self:
+        if self.is_replaced:
             raise ArgumentError("This Loader's Prioritized sampler now serves a newer Loader. Give each its own.")
         if position not in self._drawn:
             self._drawn[position] = self._draw_from(position, self._random.random(self.settings.batch_size))
@@ -129,22 +155,22 @@ class _Replay(Schedule):
 
     def draw(self, epoch: int, position: int, most: int) -> Draw:
         indices = self._draw_once(position)[0]
-        return Draw([(self.windows, indices)], indices.shape, 1, partial(self._deliver, position))
+        return Draw(self.mixture, indices, indices.shape, 1, partial(self._deliver, position))
 
     def _deliver(self, position: int) -> Arrays:
-        for ahead in range(position, position + self._sampler._delay + 1):
+        for ahead in range(position, position + self._delay + 1):
             self._draw_once(ahead)
         self._drawn.pop(position - 1, None)  # the latest stays, for a state that is taken one batch back
         indices, weights = self._drawn[position]
         return {"_weight": ((self._least(indices, weights) / weights) ** self._sampler.beta).astype(np.float32)}
 
-    def refreshed(self, windows: Windows | Mix, position: int) -> Schedule:
-        if windows is not self.windows:
-            pairs = zip(self._tables, sources_of(windows), strict=True)
+    def refreshed(self, mixture: Mixture, position: int) -> Schedule:
+        if mixture is not self.mixture:
+            pairs = zip(self._tables, mixture.sources, strict=True)
             # All are prepared first, so that a bad priority in one leaves every table as it was.
             for follow in [table.prepare_to_follow(each) for table, each in pairs if each is not table.windows]:
                 follow()
-            self.windows, self._drawn = windows, {}
+            self.mixture, self._drawn = mixture, {}
         return self
 
     def seek(self, batches: int) -> tuple[int, int]:
@@ -180,36 +206,3 @@ class _Replay(Schedule):
         done = position * then.windows_a_step
         self.restore({**state, "drawn": []}, done, same_data)  # `done` puts each rank past all that it has drawn
         return epoch, done // self.settings.windows_a_step
-
-
-class _MixedReplay(_Replay):
-    """The weights choose a row's source, and that source's priorities its window."""
-
-    windows: Mix
-
-    def priorities(self) -> Any:
-        return {name: table.priorities.copy() for name, table in zip(self.windows._names, self._tables, strict=True)}
-
-    def update(self, batch: Mapping[str, Any], ids: Indices, starts: Indices, values: Floats, largest: float) -> None:
-        sources = _from_batch(batch, "_source", np.int64)
-        if not ((sources >= 0) & (sources < len(self._tables))).all():
-            raise ArgumentError("The batch's `_source` is not of this Mix. Pass update a batch of its own Loader.")
-        order, parts = self.windows._by_source(sources)
-        for source, part in parts:
-            rows = order[part]
-            self._tables[source].update(ids[rows], starts[rows], values[rows], float(values[rows].max()))
-
-    def _draw_from(self, position: int, fractions: Floats) -> tuple[Indices, Floats]:
-        mix = self.windows
-        order, parts = mix._by_source(mix._choose(self.settings.generator("mix", position).random(len(fractions))))
-        indices, weights = np.empty_like(order), np.empty(len(order))
-        for source, part in parts:
-            rows = order[part]
-            drawn, weights[rows] = self._tables[source].draw(fractions[rows])
-            indices[rows] = drawn | source << WINDOW_BITS
-        return indices, weights
-
-    def _least(self, indices: Indices, weights: Floats) -> Any:
-        sources, least = indices >> WINDOW_BITS, np.full(len(self._tables), np.inf)
-        np.minimum.at(least, sources, weights)
-        return least[sources]

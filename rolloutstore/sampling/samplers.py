@@ -1,20 +1,76 @@
 """The samplers that treat all windows alike. Each is a pure function of seed, epoch and position."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rolloutstore.arguments import number_between
 from rolloutstore.errors import ArgumentError
+from rolloutstore.indices import Indices
 from rolloutstore.kernel.draw import permute
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.blocks import Blocks, blocks_within
-from rolloutstore.sampling.mix import WINDOW_BITS, Mix
+from rolloutstore.sampling.fields.reader import Arrays
+from rolloutstore.sampling.mixture import WINDOW_BITS, Mixture
 from rolloutstore.sampling.placement import UNBOUNDED
-from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings
-from rolloutstore.sampling.windows import Windows
-from rolloutstore.store.arguments import number_between
+from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings, only_source
+from rolloutstore.sampling.source import WindowSource
+from rolloutstore.store.episode import as_positions
+
+_FEWEST_BLOCKS, _MOST_BLOCKS = 8, 1024  # in a buffer
+_CHUNK_STEPS = 32  # about how far a read goes past its rows, in whole chunks
+_EDGES_PER_BLOCK = 16  # so that what two neighbouring blocks both read stays near a sixteenth
+_BLOCK_BYTES = 1_000_000  # at least, as stored: a remote read goes some 50 kB past each edge
+
+
+class Blocks(NamedTuple):
+    """Runs of consecutive windows are shuffled, dealt out to the ranks, and cut into buffers that are shuffled too."""
+
+    block: int  # windows in each
+    buffer: int
+
+    def order(self, places: Indices, count: int, ranks: int, key: Callable[..., int]) -> Indices:
+        """A permutation of range(count), in which rank r has the places r, r + ranks, ..."""
+        turns, rank = np.divmod(places, ranks)
+        buffers = -(-count // (ranks * self.buffer))
+        size = -(-count // (ranks * buffers))  # all alike, or the last would barely mix
+        numbers, stream = turns // size, np.empty_like(places)
+        starts = np.flatnonzero(np.diff(numbers * ranks + rank, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(places)]):
+            own, first = int(rank[start]), int(numbers[start]) * size
+            before, share = own * (count // ranks) + min(own, count % ranks), len(range(own, count, ranks))
+            shuffled = permute(turns[start:stop] - first, min(size, share - first), key("buffer", before + first))
+            stream[start:stop] = before + first + shuffled
+        blocks, within = np.divmod(stream, self.block)
+        is_full = blocks < count // self.block
+        if is_full.any():
+            blocks[is_full] = permute(blocks[is_full], count // self.block, key("blocks"))
+        # The shift moves the blocks' edges, and the short last block, each epoch.
+        indices: Indices = (blocks * self.block + within + key("shift") % count) % count
+        return indices
+
+
+def blocks_within(windows: WindowSource, buffer_bytes: float) -> Blocks | None:
+    """None if all that the windows read fits, as stored."""
+    snapshot, names = windows.snapshot, {name for reader in windows.readers for name in reader.columns}
+    stored = 0.0
+    for entry, positions in snapshot.by_segment():
+        files = {file for name in names & entry.columns.keys() for file in entry.files_of(name)}
+        stored += sum(entry.files[file].size for file in files) * int(snapshot.lengths[positions].sum()) / entry.steps
+    if stored <= buffer_bytes:
+        return None
+    steps = int(snapshot.lengths.sum())
+    buffer_steps, windows_per_step = steps * buffer_bytes / stored, len(windows) / steps
+    edge = windows.geometry.span + _CHUNK_STEPS
+    fitting = min(buffer_steps / (_EDGES_PER_BLOCK * edge), buffer_bytes / _BLOCK_BYTES)
+    count = int(np.clip(fitting, _FEWEST_BLOCKS, _MOST_BLOCKS))
+    block_steps = buffer_steps / count
+    block = max(1, int(max(block_steps - edge, block_steps / 2) * windows_per_step))
+    return Blocks(block, block * max(1, min(count, int(buffer_steps * windows_per_step))))
+
 
 _COUNTED_ROWS = 1 << 20  # at once, when a Mix seeks
 
@@ -24,7 +80,7 @@ class _Order:
 
     blocks: Blocks | None = None
 
-    def __init__(self, windows: Windows, settings: Settings) -> None:
+    def __init__(self, windows: WindowSource, settings: Settings) -> None:
         self._count, self._settings = len(windows), settings
 
     def at(self, places: range, epoch: int, ranks: int | None = None) -> Indices:
@@ -51,15 +107,12 @@ class _WithReplacement(_Order):
 
 
 class Ordering(Sampler):
-    def _order(self, windows: Windows, settings: Settings, share: float = 1) -> _Order:
+    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
         """`share` is that of a Mix's rows."""
         return _Order(windows, settings)
 
-    def _schedule(self, windows: Windows, settings: Settings) -> Schedule:
-        return _InOrder(windows, settings, self)
-
-    def _mix_schedule(self, mix: Mix, settings: Settings) -> Schedule:
-        return _Mixed(mix, settings, self)
+    def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
+        return (_Mixed if mixture.is_mix else _InOrder)(mixture, settings, self)
 
 
 @dataclass(frozen=True)
@@ -80,7 +133,7 @@ class Shuffle(Ordering):
         if self.buffer_bytes is not None:
             vars(self)["buffer_bytes"] = int(number_between("buffer_bytes", self.buffer_bytes, 1, 1e18))
 
-    def _order(self, windows: Windows, settings: Settings, share: float = 1) -> _Order:
+    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
         order = _Shuffled(windows, settings)
         order.blocks = blocks_within(windows, self.buffer_bytes * share) if self.buffer_bytes else None
         return order
@@ -93,9 +146,9 @@ class Shuffle(Ordering):
 class Uniform(Ordering):
     """Windows drawn endlessly, with replacement."""
 
-    _is_endless = True
+    is_endless = True
 
-    def _order(self, windows: Windows, settings: Settings, share: float = 1) -> _Order:
+    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
         return _WithReplacement(windows, settings)
 
 
@@ -120,9 +173,10 @@ class _Takeover(NamedTuple):
 class _InOrder(Schedule):
     """Ranks take turns along the places."""
 
-    def __init__(self, windows: Windows, settings: Settings, sampler: Ordering) -> None:
-        super().__init__(windows, settings)
-        self._sampler, self._order, self._takeover = sampler, sampler._order(windows, settings), _Takeover()
+    def __init__(self, mixture: Mixture, settings: Settings, sampler: Ordering) -> None:
+        super().__init__(mixture, settings)
+        (windows,) = mixture.sources
+        self._sampler, self._order, self._takeover = sampler, sampler.order(windows, settings), _Takeover()
         self._count = len(windows)
         self.batches = self.batches_in(0)
         if settings.drop_last and self.batches == 0:
@@ -136,7 +190,7 @@ class _InOrder(Schedule):
 
     def _share(self, epoch: int) -> int:
         """This rank's windows in the epoch."""
-        if self._sampler._is_endless:
+        if self._sampler.is_endless:
             return UNBOUNDED
         settings, count = self.settings, max(0, self._count - self._takeover_of(epoch).skipped)
         share = len(range(settings.rank, count, settings.world_size))
@@ -145,11 +199,11 @@ class _InOrder(Schedule):
         return share - share % settings.batch_size if settings.drop_last else share
 
     def batches_in(self, epoch: int) -> int | None:
-        return None if self._sampler._is_endless else -(-self._share(epoch) // self.settings.batch_size)
+        return None if self._sampler.is_endless else -(-self._share(epoch) // self.settings.batch_size)
 
     def _repeats(self, epoch: int) -> int:
         """The windows that are served again, so that all ranks get equally many."""
-        if self._sampler._is_endless or self.settings.drop_last or not self.settings.even:
+        if self._sampler.is_endless or self.settings.drop_last or not self.settings.even:
             return 0
         return (self._takeover_of(epoch).skipped - self._count) % self.settings.world_size
 
@@ -169,14 +223,14 @@ class _InOrder(Schedule):
         if has_repeats and position * size + own == share:
             # The repeats then end the ranks' joined batches, where Accelerate cuts them off.
             places = range(first + rank * own, first + (rank + 1) * own)
-        return Draw([(self.windows, self._order.at(places, epoch, takeover.ranks))], (own // count,), count)
+        return Draw(self.mixture, self._order.at(places, epoch, takeover.ranks), (own // count,), count)
 
     def seek(self, batches: int) -> tuple[int, int]:
         self._takeover = _Takeover()
         return super().seek(batches)
 
-    def refreshed(self, windows: Windows, position: int) -> Schedule:
-        return self if windows is self.windows else _InOrder(windows, self.settings, self._sampler)
+    def refreshed(self, mixture: Mixture, position: int) -> Schedule:
+        return self if mixture is self.mixture else _InOrder(mixture, self.settings, self._sampler)
 
     def state(self, position: int) -> dict[str, Any]:
         return {**_blocks_state([self._order]), "takeover": list(self._takeover)}
@@ -188,7 +242,7 @@ class _InOrder(Schedule):
     def restore_on_other_ranks(
         self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
     ) -> tuple[int, int]:
-        if self._sampler._is_endless:
+        if self._sampler.is_endless:
             return super().restore_on_other_ranks(state, epoch, position, same_data, then)
         self.restore(state, position, same_data)
         earlier = self._takeover_of(epoch)
@@ -201,24 +255,25 @@ class _InOrder(Schedule):
 class _Mixed(Schedule):
     """All ranks draw the same sources and take turns within each, so they share its passes and have one state."""
 
-    windows: Mix
-
-    def __init__(self, mix: Mix, settings: Settings, sampler: Ordering) -> None:
-        super().__init__(mix, settings)
+    def __init__(self, mixture: Mixture, settings: Settings, sampler: Ordering) -> None:
+        super().__init__(mixture, settings)
         self._sampler = sampler
-        self._position, self._taken = 0, np.zeros(len(mix._sources), np.int64)  # each source's rows before that batch
-        self._adopt(mix)
+        self._position, self._taken = (
+            0,
+            np.zeros(len(mixture.sources), np.int64),
+        )  # each source's rows before that batch
+        self._adopt(mixture)
 
-    def _adopt(self, mix: Mix) -> None:
-        self.windows, self._orders = mix, list[_Order]()
-        for source, (windows, share) in enumerate(zip(mix._sources, mix._shares, strict=True)):
+    def _adopt(self, mixture: Mixture) -> None:
+        self.mixture, self._orders = mixture, list[_Order]()
+        for source, (windows, share) in enumerate(zip(mixture.sources, mixture.shares, strict=True)):
             settings = replace(self.settings, seed=self.settings.key("source", source))
-            self._orders.append(self._sampler._order(windows, settings, share))
+            self._orders.append(self._sampler.order(windows, settings, share))
 
     def _sources_between(self, first: int, last: int) -> Indices:
         size = self.settings.batch_size
         bits = np.random.PCG64(self.settings.key("mix")).advance(first * size)
-        return self.windows._choose(np.random.Generator(bits).random((last - first) * size))
+        return self.mixture.choose(np.random.Generator(bits).random((last - first) * size))
 
     def _move_to(self, position: int) -> None:
         step = max(1, _COUNTED_ROWS // self.settings.batch_size)
@@ -229,22 +284,22 @@ class _Mixed(Schedule):
 
     def draw(self, epoch: int, position: int, most: int) -> Draw:
         self._move_to(position)
-        order, parts = self.windows._by_source(self._sources_between(position, position + most))
+        order, parts = self.mixture.by_source(self._sources_between(position, position + most))
         indices, taken = np.empty_like(order), self._taken.copy()
         for source, part in parts:
             indices[order[part]] = self._next_of(source, part.stop - part.start, epoch) | source << WINDOW_BITS
             taken[source] += part.stop - part.start
         self._position, self._taken = position + most, taken
-        return Draw([(self.windows, indices)], (self.settings.batch_size,), most)
+        return Draw(self.mixture, indices, (self.settings.batch_size,), most)
 
     def _next_of(self, source: int, count: int, epoch: int) -> Indices:
-        windows, ranks = self.windows._sources[source], self.settings.world_size
+        windows, ranks = self.mixture.sources[source], self.settings.world_size
         first, parts = int(self._taken[source]) * ranks + self.settings.rank, []
-        size = UNBOUNDED if self._sampler._is_endless else len(windows)
+        size = UNBOUNDED if self._sampler.is_endless else len(windows)
         while count:
             passes, place = divmod(first, size)
             places = range(place, size, ranks)[:count]
-            parts.append(self._orders[source].at(places, epoch if self._sampler._is_endless else passes))
+            parts.append(self._orders[source].at(places, epoch if self._sampler.is_endless else passes))
             first, count = first + len(places) * ranks, count - len(places)
         return np.concatenate(parts)
 
@@ -252,14 +307,14 @@ class _Mixed(Schedule):
         self._position, self._taken = 0, 0 * self._taken
         return 0, batches
 
-    def refreshed(self, windows: Mix, position: int) -> Schedule:
-        if windows is not self.windows:
+    def refreshed(self, mixture: Mixture, position: int) -> Schedule:
+        if mixture is not self.mixture:
             self._move_to(position)  # by the old weights
-            if not self._sampler._is_endless:  # a source that has grown stays in its pass
-                ranks, before, after = self.settings.world_size, self.windows._sizes, windows._sizes
+            if not self._sampler.is_endless:  # a source that has grown stays in its pass
+                ranks, before, after = self.settings.world_size, self.mixture.sizes, mixture.sizes
                 epochs, places = np.divmod(self._taken * ranks, before)
                 self._taken = (epochs * after + np.minimum(places, after)) // ranks
-            self._adopt(windows)
+            self._adopt(mixture)
         return self
 
     def state(self, position: int) -> dict[str, Any]:
@@ -275,3 +330,90 @@ class _Mixed(Schedule):
     ) -> tuple[int, int]:
         taken = np.array(state["taken"]) * then.world_size // self.settings.world_size
         return super().restore_on_other_ranks({**state, "taken": taken}, epoch, position, same_data, then)
+
+
+@dataclass(frozen=True, eq=False)
+class GivenIndices(Sampler):
+    indices: Iterable[Any]
+
+    def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
+        only_source(mixture)
+        return _GivenSchedule(mixture, settings, self.indices)
+
+    def arguments(self) -> str:
+        return "indices"
+
+
+class _GivenSchedule(Schedule):
+    """Keeps the batches that are read but not delivered, since a second iteration may give another order."""
+
+    def __init__(self, mixture: Mixture, settings: Settings, indices: Iterable[Any]) -> None:
+        super().__init__(mixture, settings)
+        self._indices, self._epoch, self._waiting = indices, -1, dict[int, list[Any]]()
+        self._next = 0  # the batch that the iterator gives next
+        self._measure()
+
+    def _measure(self) -> None:
+        if isinstance(self._indices, Sized):
+            size = self.settings.batch_size
+            self.batches = (len(self._indices) + (0 if self.settings.drop_last else size - 1)) // size
+
+    def _batch(self, epoch: int, position: int) -> list[Any]:
+        size = self.settings.batch_size
+        if epoch != self._epoch or (position not in self._waiting and position != self._next):
+            if self._epoch >= 0 and isinstance(self._indices, Iterator):
+                raise ArgumentError(
+                    "The sampler is a one-shot iterator, so it cannot start again. Pass a list or a torch Sampler."
+                )
+            if hasattr(self._indices, "set_epoch"):
+                self._indices.set_epoch(epoch)
+            self._iterator = islice(self._indices, position * size, None)
+            self._epoch, self._next, self._waiting = epoch, position, {}
+            self._measure()
+        if position not in self._waiting:
+            self._waiting[position], self._next = list(islice(self._iterator, size)), position + 1
+        return self._waiting[position]
+
+    def is_over(self, epoch: int, position: int) -> bool:
+        return len(self._batch(epoch, position)) < (self.settings.batch_size if self.settings.drop_last else 1)
+
+    def draw(self, epoch: int, position: int, most: int) -> Draw:
+        given = self._batch(epoch, position)
+        if isinstance(given[0].tolist() if hasattr(given[0], "tolist") else given[0], bool):
+            raise ArgumentError("A sampler must give window indices, not a mask. Pass np.flatnonzero(mask).")
+        try:
+            listed = list(map(operator.index, given))
+        except TypeError as error:
+            raise ArgumentError(f"A sampler must give single window indices, not batches or floats: {error}.") from None
+        indices = as_positions(listed, len(self.mixture.sources[0]), "window")
+        return Draw(self.mixture, indices, indices.shape, 1, partial(self._forget, position))
+
+    def _forget(self, position: int) -> Arrays:
+        self._waiting.pop(position, None)
+        return {}
+
+    def seek(self, batches: int) -> tuple[int, int]:
+        self.restore({}, batches, True)
+        if batches and self.batches is None and self.is_over(0, batches - 1):
+            raise ArgumentError("The sampler has no length, so seek cannot count its epochs. Use load_state_dict.")
+        return super().seek(batches)
+
+    def refreshed(self, mixture: Mixture, position: int) -> Schedule:
+        self.mixture = mixture
+        return self
+
+    def restore(self, state: dict[str, Any], position: int, same_data: bool) -> None:
+        if position and isinstance(self._indices, Iterator):
+            raise ArgumentError(
+                "The sampler is a one-shot iterator, so it cannot resume. Pass a list or a torch Sampler."
+            )
+
+    def restore_on_other_ranks(
+        self, state: dict[str, Any], epoch: int, position: int, same_data: bool, then: Settings
+    ) -> tuple[int, int]:
+        position = position * then.batch_size // self.settings.batch_size  # indices are never sharded
+        self.restore(state, position, same_data)
+        return epoch, position
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_epoch": -1, "_iterator": None}  # a generator cannot be copied

@@ -1,17 +1,17 @@
 """What a Loader asks of a sampler."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rolloutstore.errors import ArgumentError
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Indices
 from rolloutstore.sampling.fields.reader import Arrays
-from rolloutstore.sampling.mix import Mix
-from rolloutstore.sampling.windows import Windows
+from rolloutstore.sampling.mixture import Mixture
+from rolloutstore.sampling.source import WindowSource
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,21 @@ class Settings:
 class Draw(NamedTuple):
     """The windows of one or more batches, in order."""
 
-    pieces: Sequence[tuple[Windows | Mix, Indices]]
+    mixture: Mixture
+    indices: Indices
     shape: tuple[int, ...]  # the leading axes of one batch
     batches: int = 1
     on_delivery: Callable[[], Arrays] | None = None  # of a single batch; returns arrays to add to it
 
 
 class Schedule:
-    """A sampler at work on Windows or a Mix. Its draws do not depend on how far ahead the Loader asks."""
+    """A sampler at work on a mixture. Its draws do not depend on how far ahead the Loader asks."""
 
     batches: int | None = None  # in an epoch, if that is known
     max_ahead: int | None = None  # how many batches past the one being delivered may be drawn
 
-    def __init__(self, windows: Any, settings: Settings) -> None:
-        self.windows, self.settings = windows, settings
+    def __init__(self, mixture: Mixture, settings: Settings) -> None:
+        self.mixture, self.settings = mixture, settings
 
     def draw(self, epoch: int, position: int, most: int) -> Draw:
         """The batch at this position, and as many of the next as it likes, up to `most` in all."""
@@ -81,11 +82,11 @@ class Schedule:
         """The epoch and position after this many batches."""
         return divmod(batches, self.batches) if self.batches else (0, batches)
 
-    def refreshed(self, windows: Any, position: int) -> "Schedule":
-        return self if windows is self.windows else type(self)(windows, self.settings)
+    def refreshed(self, mixture: Mixture, position: int) -> "Schedule":
+        return self if mixture is self.mixture else type(self)(mixture, self.settings)
 
-    def sources(self) -> list[Windows]:
-        return sources_of(self.windows)
+    def sources(self) -> list[WindowSource]:
+        return self.mixture.sources
 
     def state(self, position: int) -> dict[str, Any]:
         """What the epoch and position do not say."""
@@ -107,25 +108,24 @@ class Schedule:
 class Sampler:
     """The base of the samplers. It is not meant for subclassing outside this package."""
 
-    _is_endless = False
+    is_endless = False
 
-    def _schedule(self, windows: Windows, settings: Settings) -> Schedule:
+    def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
         raise NotImplementedError
 
-    def _mix_schedule(self, mix: Mix, settings: Settings) -> Schedule:
-        raise ArgumentError("A Mix takes the samplers Shuffle, Sequential, Uniform and Prioritized. Use one of those.")
-
-    def _arguments(self) -> str:
+    def arguments(self) -> str:
         """What a saved state has to agree with."""
         return repr(self)
 
 
-def sources_of(windows: Windows | Mix) -> list[Windows]:
-    return windows._sources if isinstance(windows, Mix) else [windows]
+def only_source(mixture: Mixture) -> WindowSource:
+    if mixture.is_mix:
+        raise ArgumentError("A Mix takes the samplers Shuffle, Sequential, Uniform and Prioritized. Use one of those.")
+    return mixture.sources[0]
 
 
-def check_distinct_episodes(windows: Windows, sampler: str) -> None:
-    if windows._geometry.join:
+def check_distinct_episodes(windows: WindowSource, sampler: str) -> None:
+    if windows.geometry.join:
         raise ArgumentError(f"{sampler} needs each window to lie in one episode. Make the windows with join=False.")
-    if not np.diff(np.sort(windows._contents.ids)).all():
+    if not np.diff(np.sort(windows.snapshot.ids)).all():
         raise ArgumentError(f"The view has an episode twice, and {sampler} tells them apart by id. List each once.")

@@ -1,26 +1,104 @@
 """Windows of consecutive steps: a map-style dataset, and what a Loader reads."""
 
-import secrets
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning, UnknownColumnError
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.binding import Fields, bind, named_fields
-from rolloutstore.sampling.collate import Collate, Items, unstack
-from rolloutstore.sampling.fields.reader import AnyField, Arrays, Cursor, Noise, Outputs
+from rolloutstore.errors import ArgumentError, UnknownColumnError
+from rolloutstore.messages import warn
+from rolloutstore.sampling.binding import Fields, named_fields
+from rolloutstore.sampling.mixture import Mixture, shares_of
 from rolloutstore.sampling.placement import Geometry
-from rolloutstore.sampling.survey import Marks, Survey
+from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.episode import as_positions
-from rolloutstore.store.read.lazy_reader import Fetch
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.store.store import ReadOnlyStore
 
 
-class Windows:
+def unstack(batch: dict[str, NDArray[Any]]) -> list[dict[str, Any]]:
+    """Text becomes str and lists of it, which the default collate function takes."""
+    columns = [array.tolist() if array.dtype.hasobject else array for array in batch.values()]
+    return [dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+class Items(list[dict[str, Any]]):
+    """Windows that are views of one batch, so that collating them need not copy."""
+
+    def __init__(self, batch: dict[str, NDArray[Any]]) -> None:
+        super().__init__(unstack(batch))
+        self.batch = batch
+        self._originals = [dict(item) for item in self]
+
+    def is_unchanged(self) -> bool:
+        """False once a wrapper has reordered the windows or replaced a value."""
+        return len(self) == len(self._originals) and all(
+            item.keys() == original.keys() and all(item[name] is value for name, value in original.items())
+            for item, original in zip(self, self._originals, strict=True)
+        )
+
+
+class Collate:
+    """A DataLoader's `collate_fn`: gives tensors, without the copy that the default one makes.
+
+    `windows.collate` pads whole episodes to the longest with each field's fill, and `Windows.collate` with zeros.
+    """
+
+    def __get__(self, windows: Any, kind: type) -> Callable[[Sequence[dict[str, Any]]], dict[str, Any]]:
+        fields = {} if windows is None else mixture_of(windows).sources[0].fields
+        return partial(_collate, {name: getattr(field, "fill", 0) for name, field in fields.items()})
+
+
+def _collate(fills: Mapping[str, Any], items: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    from rolloutstore.devices import as_tensor  # only here, so that windows can be read without torch
+
+    if isinstance(items, Items) and items.is_unchanged():
+        batch = items.batch
+    else:
+        batch = {name: _stack([np.asarray(item[name]) for item in items], fills.get(name, 0)) for name in items[0]}
+    return {name: as_tensor(array) for name, array in batch.items()}
+
+
+def _stack(arrays: list[NDArray[Any]], fill: Any) -> NDArray[Any]:
+    is_text = arrays[0].dtype.kind == "U"
+    if arrays[0].ndim:
+        longest = max(map(len, arrays))
+        tails = (a[-1] if fill == "edge" else "" if is_text else fill for a in arrays)
+        arrays = [
+            np.concatenate([a, np.full((longest - len(a), *a.shape[1:]), tail, a.dtype)])
+            for a, tail in zip(arrays, tails, strict=True)
+        ]
+    return np.stack(arrays).astype(object) if is_text else np.stack(arrays)
+
+
+class _Dataset:
+    """What Windows and a Mix share."""
+
+    _mixture: Mixture
+
+    def refresh(self) -> Self:
+        """The same over the latest state of each store: `windows = windows.refresh()`."""
+        mixture = self._mixture.refreshed()
+        return self if mixture is self._mixture else _dataset_of(type(self), mixture)
+
+
+_D = TypeVar("_D", bound=_Dataset)
+
+
+def _dataset_of(kind: type[_D], mixture: Mixture) -> _D:
+    dataset = kind.__new__(kind)
+    dataset._mixture = mixture  # noqa: SLF001
+    return dataset
+
+
+def mixture_of(dataset: _Dataset) -> Mixture:
+    """How the rest of the package gets at windows. It is no method, so that it stays private."""
+    return dataset._mixture  # noqa: SLF001
+
+
+class Windows(_Dataset):
     """Each window spans `burn_in + length + lookahead` steps of one episode, from step `_start`.
 
     Windows are ordered by episode, then start. Without `fields`, every numeric step column is served.
@@ -28,12 +106,10 @@ class Windows:
     """
 
     collate = Collate()
-    _group_scale = 1  # of the Loader's usual group of batches
-    _has_warned = False  # of episodes that a refresh passed over
 
     def __init__(
         self,
-        store: Store,
+        store: ReadOnlyStore,
         length: int | None = 1,
         *,
         burn_in: int = 0,
@@ -45,123 +121,74 @@ class Windows:
         join: bool = False,
         fields: Fields | None = None,
     ) -> None:
-        if not isinstance(store, Store):
+        if not isinstance(store, ReadOnlyStore):
             raise ArgumentError(f"Windows takes a store, not {store!r:.80}. Open one with rs.open(path).")
         geometry = Geometry(length, burn_in, lookahead, stride, pad, start_at, starts, bool(join))
         numeric = [name for name, column in store.schema.items() if not column.is_text]
-        self._set_up(store, geometry, named_fields(numeric if fields is None else fields))
-        if missing := self._survey.missing_column():
+        source = WindowSource(store, geometry, named_fields(numeric if fields is None else fields))
+        if missing := source.coverage.missing_column():
             raise UnknownColumnError(missing)
-        for reader in self._readers:
+        for reader in source.readers:
             reader.check()
-        if notes := self._survey.notes():
-            warnings.warn(" ".join(notes), RolloutStoreWarning, stacklevel=2)
-
-    def _set_up(
-        self, store: Store, geometry: Geometry, fields: dict[str, AnyField], known: Marks | None = None
-    ) -> None:
-        if not len(store):
-            raise ArgumentError(
-                "There are no windows, since the store or view has no episodes. Check its filter or split, "
-                "or wait for writers with rs.wait_for(path)."
-            )
-        self._store, self._contents, self._geometry, self._fields = store, contents_of(store), geometry, fields
-        self._readers = bind(store, fields, geometry)
-        self._survey = Survey(self._contents, geometry, self._readers, known)
-        self._placement = self._survey.placement
-        names = {name for reader in self._readers for name in reader.columns}
-        self._lazy_readers = [lazy for name in names if (lazy := self._contents.column(name).lazy)]
-        self._needs_whole_batch = any(reader.needs_whole_batch for reader in self._readers)
+        if notes := source.coverage.notes():
+            warn(" ".join(notes))
+        self._mixture = Mixture([source])
 
     @property
-    def store(self) -> Store:
-        """The snapshot or view that the windows are on."""
-        return self._store
-
-    def refresh(self) -> "Windows":
-        """The same windows over the latest state of the store."""
-        store = self._store.refresh()
-        if store is self._store:
-            return self
-        windows = _rebuild(store, self._geometry, self._fields, self._survey.marks)
-        missing = windows._survey.missing_column()
-        if missing and not self._has_warned:
-            warnings.warn(missing, RolloutStoreWarning, stacklevel=2)
-        windows._has_warned = self._has_warned or bool(missing)
-        return windows
+    def store(self) -> Any:
+        """The store or view that the windows are on: `len(windows.store)` counts its episodes."""
+        return self._mixture.sources[0].store
 
     def __len__(self) -> int:
-        return self._placement.total
+        return len(self._mixture.sources[0])
 
     def __getitem__(self, key: int | slice | Sequence[int] | NDArray[Any]) -> dict[str, Any]:
         """A window as NumPy arrays, or a batch for a list, array or slice."""
         if isinstance(key, slice):
-            return self._read(np.arange(*key.indices(len(self))))
+            return self._mixture.read(np.arange(*key.indices(len(self))))
         indices = as_positions(key, len(self), "window")
-        batch = self._read(indices.reshape(-1))
+        batch = self._mixture.read(indices.reshape(-1))
         if not indices.ndim:
             return unstack(batch)[0]
         return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in batch.items()}
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """What a torch DataLoader calls, so that its batch is read at once."""
-        return Items(self._read(as_positions(indices, len(self), "window")))
+        return Items(self._mixture.read(as_positions(indices, len(self), "window")))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._store, self._geometry, self._fields)
+    def __repr__(self) -> str:
+        (source,) = self._mixture.sources
+        span = "whole episodes" if source.geometry.length is None else f"windows of {source.geometry.span} steps"
+        return f"<Windows: {len(self):,} {span} from {len(source.store):,} episodes; fields {list(source.fields)}>"
+
+
+class Mix(_Dataset):
+    """For a Loader, which then draws each row's source by the weights, endlessly. By default they are the windows.
+
+    `_source` is a row's position in `sources`. A field that a source lacks is `fill` there, and adds
+    `_present/<name>`. Within a source the Loader's sampler applies, and starts again when it runs out.
+    """
+
+    def __init__(self, sources: Mapping[str, Windows], *, weights: Mapping[str, float] | None = None) -> None:
+        if not (isinstance(sources, Mapping) and sources and all(isinstance(w, Windows) for w in sources.values())):
+            raise ArgumentError(f"Mix takes a dict from names to Windows, not {sources!r:.80}.")
+        names, shares = list(sources), None if weights is None else shares_of(weights, list(sources))
+        self._mixture = Mixture([mixture_of(windows).sources[0] for windows in sources.values()], names, shares)
+
+    @property
+    def sources(self) -> dict[str, Windows]:
+        """The Windows by name, in the order that `_source` counts: `list(mix.sources)[batch["_source"][0]]`."""
+        pairs = zip(self._mixture.names, self._mixture.sources, strict=True)
+        return {name: _dataset_of(Windows, Mixture([source])) for name, source in pairs}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each source's share of the rows, such as `{"sim": 0.75, "real": 0.25}`."""
+        return dict(zip(self._mixture.names, self._mixture.shares.tolist(), strict=True))
 
     def __repr__(self) -> str:
-        span = "whole episodes" if self._geometry.length is None else f"windows of {self._geometry.span} steps"
-        return f"<Windows: {len(self):,} {span} from {len(self._store):,} episodes; fields {list(self._fields)}>"
-
-    def _read(self, indices: Indices) -> dict[str, NDArray[Any]]:
-        span = self._span(indices)
-        batch = {name: np.empty((len(indices), *shape), dtype) for name, (shape, dtype) in self._outputs(span).items()}
-        if len(indices):
-            noise = _system_noise()
-            self._start_fetching(indices, noise)
-            self._fill(indices, span, batch, noise)
-        return batch
-
-    def _span(self, indices: Indices) -> int:
-        if self._geometry.length is None and len(indices):
-            return int(self._contents.lengths[self._placement.locate(indices)[0]].max())
-        return self._geometry.span
-
-    def _outputs(self, span: int) -> Outputs:
-        return {name: output for reader in self._readers for name, output in reader.outputs(span).items()}
-
-    def _cursor(self, indices: Indices, span: int, noise: Noise | None = None) -> Cursor:
-        noise, survey = noise or _system_noise(), self._survey
-        lengths, is_simple = self._contents.lengths, survey.joined is None and not self._geometry.padded
-        return Cursor(
-            *self._placement.locate(indices), span, lengths, survey.step_bounds, survey.joined, is_simple, noise
-        )
-
-    def _start_fetching(self, indices: Indices, noise: Noise) -> list[Fetch]:
-        """For a store that lies elsewhere, so that the round trips of all columns overlap."""
-        if all(reader.is_fetched for reader in self._lazy_readers):
-            return []
-        cursor = self._cursor(indices, self._span(indices), noise)
-        needs = (need for reader in self._readers for need in reader.needs(cursor))
-        return [fetch for view, *steps in needs for fetch in view.start_fetching(*steps)]
-
-    def _fill(self, indices: Indices, span: int, out: Arrays, noise: Noise | None = None) -> None:
-        cursor = self._cursor(indices, span, noise)
-        for reader in self._readers:
-            reader.fill(cursor, out)
-
-
-def _system_noise() -> Noise:
-    """For reads outside a Loader. The system seeds it, so that forked workers do not share it."""
-    return Noise(lambda *_: secrets.randbits(64))
-
-
-def _rebuild(store: Store, geometry: Geometry, fields: dict[str, AnyField], known: Marks | None = None) -> Windows:
-    """Without warnings, and passing over episodes that still lack an added column."""
-    windows = Windows.__new__(Windows)
-    windows._set_up(store, geometry, fields, known)
-    return windows
+        each = zip(self._mixture.names, self._mixture.shares, self._mixture.sizes, strict=True)
+        return f"<Mix: {', '.join(f'{name!r} {share:.1%} from {size:,} windows' for name, share, size in each)}>"

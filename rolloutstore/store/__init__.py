@@ -1,1 +1,1 @@
-"""Stores, episodes and every way to change them."""
+"""Reading a store. Nothing here changes one."""

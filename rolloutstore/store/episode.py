@@ -1,17 +1,16 @@
-"""An episode of a store, and its columns as lazy arrays."""
+"""An episode of a store, with its columns as lazy arrays and its values as a read-only dict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore.errors import ArgumentError, OutOfRangeError
 from rolloutstore.format.storage import slices
-from rolloutstore.store.read.column_view import ColumnView
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read_only import read_only
+from rolloutstore.store.column_view import ColumnView
+from rolloutstore.store.snapshot import Snapshot
 
 
 class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
@@ -96,18 +95,18 @@ def as_positions(key: Any, size: int, what: str) -> NDArray[np.int64]:
 class Episode:
     """T steps. `episode[name]` has T rows, or T + 1 where the final observation is stored."""
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
 
     @property
     def id(self) -> int:
         """It stays the same for life, and is never given to another episode of the store."""
-        return int(self._contents.ids[0])
+        return int(self._snapshot.ids[0])
 
     @property
     def source(self) -> str:
         """Where it came from, such as the name of the file that was converted."""
-        return str(self._contents.table()["source"][0].as_py())
+        return str(self._snapshot.table()["source"][0].as_py())
 
     @cached_property
     def meta(self) -> dict[str, Any]:
@@ -115,39 +114,75 @@ class Episode:
 
         It is read-only. `store.set_values` changes what is stored.
         """
-        values = {name: value if value.shape else value.item() for name, value in self._contents.values(0).items()}
+        values = {name: value if value.shape else value.item() for name, value in self._snapshot.values(0).items()}
         meta: dict[str, Any] = read_only(values, f"Use store.set_values(name, {{{self.id}: value}}).")
         return meta
 
     def keys(self) -> list[str]:
         """The names of its step columns."""
-        contents, stored = self._contents, self._contents.entry(0).columns
-        return [name for name in contents.schema.visible if name in stored and contents.marked_missing(name) is None]
+        snapshot, stored = self._snapshot, self._snapshot.entry(0).columns
+        return [name for name in snapshot.schema.visible if name in stored and snapshot.marked_missing(name) is None]
 
     def history(self, name: str) -> NDArray[Any]:
         """The rows before step 0, oldest first. There may be none."""
-        return np.asarray(history_of(self._contents.column(name)))
+        return np.asarray(history_of(self._snapshot.column(name)))
 
     def __getitem__(self, name: str) -> LazyRows:
         if not isinstance(name, str):
             raise ArgumentError(f"An episode is indexed by column name first, as in episode['obs'][{name!r}].")
-        view = self._contents.column(name)
+        view = self._snapshot.column(name)
         return LazyRows(view, len(self) + view.column.final)
 
     def __len__(self) -> int:
-        return int(self._contents.lengths[0])
+        return int(self._snapshot.lengths[0])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Episode, (self._contents,)
+        return Episode, (self._snapshot,)
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{name!r} {list(self[name].shape)}" for name in self)
         return f"<Episode {self.id}: {len(self)} steps; {columns}>"
 
     def _repr_html_(self) -> str:
-        from rolloutstore.store.draw.notebook import episode_html  # Pillow is slow to import
+        from rolloutstore.view.notebook import episode_html
 
-        return episode_html(self._contents)
+        return episode_html(self._snapshot)
+
+
+def read_only(value: Any, advice: str) -> Any:
+    """At every depth. The result equals the value, and copies and pickles of it are plain and writable."""
+    frozen: _Dict | _List
+    if isinstance(value, Mapping):
+        frozen = _Dict({key: read_only(item, advice) for key, item in value.items()})
+    elif isinstance(value, list):
+        frozen = _List(read_only(item, advice) for item in value)
+    else:
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+        return value
+    frozen.advice = advice
+    return frozen
+
+
+def _refuse(container: Any, *_: Any, **__: Any) -> NoReturn:
+    raise TypeError(f"Assigning here would not change the store. {container.advice}")
+
+
+class _Dict(dict[Any, Any]):
+    advice: str
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _List(list[Any]):
+    advice: str
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)

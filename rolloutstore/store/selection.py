@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import number_between, whole_number
 from rolloutstore.errors import ArgumentError, unknown_column
-from rolloutstore.kernel.source import Indices
-from rolloutstore.kernel.twin_draw import scramble
-from rolloutstore.store.arguments import number_between, whole_number
-from rolloutstore.store.read.ids import IdRuns, find_ids
+from rolloutstore.indices import IdRuns, Indices, find_ids
+from rolloutstore.kernel.twin import scramble
 
 if TYPE_CHECKING:
     from pyarrow.compute import Expression
@@ -87,7 +86,7 @@ class Split:
 
     def positions(self, table: pa.Table) -> Indices:
         """Episodes that lack the value are on neither side."""
-        keys, positions = self._keys(table), np.arange(len(table))
+        keys, positions = self.keys_in(table), np.arange(len(table))
         if keys.null_count:
             keys, positions = keys.drop_null(), positions[keys.is_valid().to_numpy(zero_copy_only=False)]
         codes, (draw, code) = _codes(keys), self.limit
@@ -100,7 +99,7 @@ class Split:
         salt = np.uint64(_digest(["seed", self.seed, self.repeat] if self.repeat else ["seed", self.seed]))
         return scramble(scramble(codes ^ salt) + codes + salt) / 2**32
 
-    def _keys(self, table: pa.Table) -> pa.ChunkedArray:
+    def keys_in(self, table: pa.Table) -> pa.ChunkedArray:
         if self.by not in table.schema.names:
             raise unknown_column(self.by, table.schema.names, "per-episode value")
         return table[self.by]
@@ -111,7 +110,7 @@ def split_of(
 ) -> tuple[Split, Split]:
     """The rest and what is held out. An integer `share` is a count. `earlier` has the keys of earlier splits."""
     split, what = Split(seed, by, earlier.count(split_key(seed, by))), "episodes" if by == "id" else f"values of {by!r}"
-    if lacking := split._keys(table).null_count:
+    if lacking := split.keys_in(table).null_count:
         raise ArgumentError(f"{lacking} episodes have no {by!r} to split by. Filter them out.")
     codes = np.unique(_codes(table[by]))
     draws = split.draws(codes)

@@ -1,5 +1,6 @@
-"""Statistics of a column, and the normalisations that follow from them."""
+"""Statistics of a column, in one pass and bounded memory, and the normalisations that follow from them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import number_between
 from rolloutstore.errors import ArgumentError
-from rolloutstore.store.arguments import number_between
-from rolloutstore.store.quantiles import QuantileSketch
+from rolloutstore.format import arrow
+from rolloutstore.indices import Floats
+from rolloutstore.store.snapshot import Snapshot
 
-Floats = NDArray[np.float64]
 SPREAD_FLOOR = 1e-3
 _NOISE = 1e-5  # a range no wider than this is rounding noise
 _FLOAT32_NOISE = 1e-6  # and so is this share of a float32's size, about eight of its steps
@@ -126,14 +128,14 @@ def _shares(quantiles: Any) -> list[float]:
 
 def stats_of(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...], quantiles: Sequence[float] | None = ()) -> Stats:
     """Merges each piece's mean and squared deviations, which stays exact far from zero."""
-    shares, sketch = _shares(quantiles), QuantileSketch(shape)
+    shares, streamed = _shares(quantiles), _StreamingQuantiles(shape)
     rows, seen = 0, np.zeros(shape, np.int64)
     mean, squares = np.zeros(shape), np.zeros(shape)
     low, high = np.full(shape, np.nan), np.full(shape, np.nan)
     with np.errstate(all="ignore"):
         for piece in pieces:
             if shares:
-                sketch.add(piece)
+                streamed.add(piece)
             values = piece.astype(np.float64)
             low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
             known: Any = ~np.isnan(values) if piece.dtype.kind == "f" else True
@@ -144,7 +146,72 @@ def stats_of(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...], quantiles: 
             squares = squares + np.square(values, out=values).sum(axis=0, where=known) + gap**2 * seen * share
             mean, seen, rows = mean + gap * share, seen + count, rows + len(values)
         mean, std = np.where(seen > 0, mean, np.nan)[()], np.sqrt(squares / seen)
-        found = {q: {0.0: low, 1.0: high}.get(q, v) for q, v in zip(shares, sketch.quantiles(shares), strict=True)}
-    # With NaN, the sketch's count of the other values is off as well.
-    error = sketch.rank_error * (1 if np.all(seen == rows) else 2) / max(rows, 1)
+        found = {q: {0.0: low, 1.0: high}.get(q, v) for q, v in zip(shares, streamed.quantiles(shares), strict=True)}
+    # With NaN, the streamed count of the other values is off as well.
+    error = streamed.rank_error * (1 if np.all(seen == rows) else 2) / max(rows, 1)
     return Stats(mean, std, low, high, rows, rows - seen, quantiles=found, rank_error=error)
+
+
+_LEVEL_ELEMENTS = 1 << 22
+_FEWEST_ROWS, _MOST_ROWS = 256, 1 << 16
+_SORTED_AT_ONCE = 1 << 20
+
+
+class _StreamingQuantiles:
+    """A row of level h stands for 2 ** h rows. A full level is sorted, and every second row moves up.
+
+    That changes any value's rank by at most 2 ** h, so the error is known. Nothing is random.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape, self._elements = shape, math.prod(shape)
+        self._capacity = min(_MOST_ROWS, max(_FEWEST_ROWS, _LEVEL_ELEMENTS // max(1, self._elements)))
+        self._levels: list[list[NDArray[Any]]] = []  # pieces of [elements, rows]
+        self._halvings = 0
+        self.rank_error = 0  # in rows
+
+    def add(self, rows: NDArray[Any]) -> None:
+        values = rows.reshape(len(rows), self._elements).T
+        for height in range(64):
+            if height == len(self._levels):
+                self._levels.append([])
+            level = self._levels[height]
+            level.append(values)
+            if sum(piece.shape[1] for piece in level) <= self._capacity:
+                return
+            values = np.ascontiguousarray(np.concatenate(level, axis=1))
+            values.sort()
+            paired = values.shape[1] // 2 * 2
+            level[:] = [values[:, paired:].copy()]
+            self._halvings, self.rank_error = self._halvings + 1, self.rank_error + 2**height
+            values = values[:, self._halvings % 2 : paired : 2].copy()  # in turns, so that the errors tend to cancel
+
+    def quantiles(self, shares: Sequence[float]) -> NDArray[np.float64]:
+        """[shares, *shape], interpolated as `np.nanquantile` does."""
+        result = np.full((len(shares), self._elements), np.nan)
+        pieces = [(piece, 2**height) for height, level in enumerate(self._levels) for piece in level]
+        weights = np.repeat([weight for _, weight in pieces], [piece.shape[1] for piece, _ in pieces]) if pieces else ()
+        step = max(1, _SORTED_AT_ONCE // max(1, len(weights)))
+        for first in range(0, self._elements if len(weights) else 0, step):
+            values = np.concatenate([piece[first : first + step] for piece, _ in pieces], axis=1).astype(np.float64)
+            order = np.argsort(values)  # NaN comes last
+            values = np.take_along_axis(values, order, axis=1)
+            ranks = np.cumsum(np.take(weights, order) * ~np.isnan(values), axis=1)
+            for share, row in zip(shares, result, strict=True):
+                rank = share * (ranks[:, -1:] - 1)
+                low, high = (
+                    np.take_along_axis(values, (ranks[:, :-1] <= whole).sum(axis=1, keepdims=True), axis=1)
+                    for whole in (np.floor(rank), np.ceil(rank))
+                )
+                row[first : first + step] = np.where(low == high, low, low + (high - low) * (rank % 1))[:, 0]
+        return result.reshape(len(shares), *self._shape)
+
+
+def column_stats(episodes: Snapshot, name: str, quantiles: Sequence[float]) -> Stats:
+    column = episodes.schema.values.get(name) or episodes.schema.column(name)
+    if column.is_text or not len(episodes):
+        raise ArgumentError(f"{name!r} has no numbers to take statistics of: it is text, or the view is empty.")
+    if name in episodes.schema.values:
+        values = arrow.to_numpy(episodes.table()[name].combine_chunks().drop_null(), column)
+        return stats_of([values] if len(values) else [], column.shape, quantiles)
+    return stats_of(episodes.column(name).scan(episodes.lengths + column.final), column.shape, quantiles)

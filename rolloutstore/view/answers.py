@@ -14,15 +14,14 @@ import msgspec
 import numpy as np
 
 from rolloutstore.errors import ArgumentError, UnknownEpisodeError, unknown_column
-from rolloutstore.store.draw.brief import brief
-from rolloutstore.store.draw.frames import frame_layout, image_columns, is_camera
-from rolloutstore.store.draw.traces import MAX_LINES, plotted_columns
-from rolloutstore.store.read.ids import IdRuns
-from rolloutstore.text import counted, size_text
+from rolloutstore.indices import IdRuns
+from rolloutstore.messages import brief, counted, size_text
 from rolloutstore.view.catalog import PAGE_ROWS, Catalog
+from rolloutstore.view.frames import frame_layout, image_columns, is_camera
 from rolloutstore.view.latest import Latest
 from rolloutstore.view.shown_episode import PAGE_ELEMENTS, ShownEpisode, elements
 from rolloutstore.view.survey import Survey
+from rolloutstore.view.traces import MAX_LINES, plotted_columns
 
 Query = Mapping[str, str]
 _T = TypeVar("_T")
@@ -34,7 +33,7 @@ _UNASKED_BYTES, _UNASKED_REMOTE_BYTES = 8e9, 2e8  # a check that reads more wait
 _MAX_RUN_BYTES = 1 << 26
 
 
-class _Run(msgspec.Struct):
+class _IdRun(msgspec.Struct):
     """Some steps of an episode, and what to show of each."""
 
     steps: Annotated[list[int], msgspec.Meta(min_length=1, max_length=64)]
@@ -48,10 +47,10 @@ class Answers:
     """Any number of threads may ask. `version` changes whenever a name may come to mean something else."""
 
     def __init__(self, latest: Latest, previous: "Answers | None" = None) -> None:
-        self.latest, self._store = latest, latest.contents
+        self.latest, self._store = latest, latest.snapshot
         store, schema = self._store, self._store.schema
-        self._survey: Survey = Survey(
-            store, previous._survey if previous and previous._store.uuid == store.uuid else None
+        self.survey: Survey = Survey(
+            store, previous.survey if previous and previous.latest.snapshot.uuid == store.uuid else None
         )
         meaning = [(name, c, schema.revision(name)) for name, c in (*schema.visible.items(), *schema.values.items())]
         self.version = hashlib.sha256(repr((latest.identity, meaning, store.manifest.attrs)).encode()).hexdigest()[:16]
@@ -60,7 +59,7 @@ class Answers:
     def status(self, query: Query) -> dict[str, Any]:
         return {"version": self.version, "generation": self._store.manifest.generation}
 
-    def outline(self, query: Query) -> dict[str, Any]:
+    def about_the_store(self, query: Query) -> dict[str, Any]:
         store, manifest, visible = self._store, self._store.manifest, self._store.schema.visible
         counts = [counted(len(store), "episode"), counted(int(store.lengths.sum()), "step")]
         where, images, fps = store.files.describe(), image_columns(visible), manifest.attrs.get("fps")
@@ -73,7 +72,7 @@ class Answers:
             "name": re.split(r"[/\\]" if sys.platform == "win32" else "/", where.rstrip("/"))[-1],
             "facts": [*counts, *filter(None, [manifest.alignment])],
             "images": images,
-            "columns": Catalog(store, self._survey, trouble=False).columns(),
+            "columns": Catalog(store, self.survey, trouble=False).columns(),
             "pageRows": PAGE_ROWS,
             "pageElements": PAGE_ELEMENTS,
             "uuid": store.uuid,
@@ -90,21 +89,21 @@ class Answers:
         """Gives a moment to the checks that are cheap or `asked` for, and says how far each has got."""
         limit = _UNASKED_REMOTE_BYTES if self._store.files.is_lazy else _UNASKED_BYTES
         asked, first = _parsed(query, "asked", list[str], []), _parsed(query, "first", list[_Index], [])
-        cheap = [check["name"] for check in self._survey.progress() if check["bytes"] <= limit]
+        cheap = [check["name"] for check in self.survey.progress() if check["bytes"] <= limit]
         running = [] if "paused" in query else ["returns", *cheap, *asked]
-        finished = self._survey.advance(running, _SURVEY_SECONDS, first)
+        finished = self.survey.advance(running, _SURVEY_SECONDS, first)
         checks = [
             {**check, "size": size_text(check["bytes"]), "running": check["name"] in running}
-            for check in self._survey.progress()
+            for check in self.survey.progress()
         ]
         return {"finished": finished, "episodes": len(self._store), "checks": checks}
 
     def episodes(self, query: Query) -> dict[str, Any]:
         """With `trouble`, it has every measure as far as it is known. Without, it waits for the returns."""
         if "trouble" not in query:
-            self._survey.advance(["returns"], math.inf)
+            self.survey.advance(["returns"], math.inf)
         offset, around = max(0, _integer(query, "offset")), _integer(query, "around") if "around" in query else None
-        catalog = Catalog(self._store, self._survey, trouble="trouble" in query)
+        catalog = Catalog(self._store, self.survey, trouble="trouble" in query)
         text, sort, descending = query.get("filter", ""), query.get("sort", "id"), "descending" in query
         if "trouble" in query and sort not in catalog.table.schema.names:  # as after it was renamed
             page = catalog.page(text, "id", False, offset, around)
@@ -115,7 +114,7 @@ class Answers:
         return self._episode(query).overview()
 
     def findings(self, query: Query) -> dict[str, Any]:
-        found, is_complete = self._survey.findings(self._position(query))
+        found, is_complete = self.survey.findings(self._position(query))
         return {"findings": [asdict(finding) for finding in found], "complete": is_complete}
 
     def plot(self, query: Query) -> dict[str, Any]:
@@ -130,7 +129,7 @@ class Answers:
 
     def steps(self, query: Query) -> dict[str, Any]:
         """It leaves the later steps out if their frames would take too much memory."""
-        episode, run = self._episode(query), _parsed(query, "run", _Run, _Run([0]))
+        episode, run = self._episode(query), _parsed(query, "run", _IdRun, _IdRun([0]))
         for step in run.steps:
             episode.check_step(step, episode.steps)
         read = [name for name in (*run.cameras, *(name for name, _ in run.values)) if name in episode.columns]
@@ -176,7 +175,7 @@ class Answers:
         episode, step = self._episode(query), _integer(query, "step")
         episode.check_step(step, range(episode.length))
         names = _not_drawn(episode)[:_MAX_PLOTS]
-        rows = {name: episode.contents.column(name).read_run(0, step, step + 1) for name in (*names, *episode.texts)}
+        rows = {name: episode.snapshot.column(name).read_run(0, step, step + 1) for name in (*names, *episode.texts)}
         left = query.get("left", episode.images[0]) if episode.images else None
         return {
             "panels": [] if left is None else episode.comparisons(left, query.get("right"), [step])[0],

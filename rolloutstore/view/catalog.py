@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError
-from rolloutstore.store.draw.brief import brief, digits_apart
-from rolloutstore.store.draw.traces import rounding_noise
-from rolloutstore.store.read.contents import Contents
+from rolloutstore.messages import brief, digits_apart
+from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.view.filters import TABLE_DIGITS, Selection, scalars
 from rolloutstore.view.measures import LONG_RUN, MEANINGS
 from rolloutstore.view.survey import Survey
+from rolloutstore.view.traces import rounding_noise
 
 PAGE_ROWS = 100
 _BINS = 24
@@ -25,7 +25,7 @@ _TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "spike": 1, "frozen": L
 class Catalog:
     """As far as the survey has got. Without `trouble`, `return` is the only measure."""
 
-    def __init__(self, store: Contents, survey: Survey, *, trouble: bool = True) -> None:
+    def __init__(self, store: Snapshot, survey: Survey, *, trouble: bool = True) -> None:
         stored = store.table()
         columns = {name: stored[name] for name in ("id", "length")}
         self.measures: dict[str, str] = {}  # by the name of their column
@@ -52,8 +52,8 @@ class Catalog:
     def page(self, query: str, sort: str, descending: bool, offset: int, around: int | None = None) -> dict[str, Any]:
         """With `around`, the page of that id if the filter matches it."""
         selection = Selection(self.table, query)
-        if selection.doubts and len(selection.rows):  # they may be other episodes than were meant
-            raise ArgumentError("\n".join(selection.doubts))
+        if selection.ambiguities and len(selection.rows):  # they may be other episodes than were meant
+            raise ArgumentError("\n".join(selection.ambiguities))
         # Of episodes with equally many outliers, the one with the largest is the worst.
         names = [sort, self._name_of["spike"]] if self.measures.get(sort) == "outliers" else [sort]
         keys = pa.table({str(at): scalars(self.table, name).take(selection.rows) for at, name in enumerate(names)})
@@ -71,7 +71,7 @@ class Catalog:
             "columns": self.columns(),
             "rows": cells(shown),
             "measures": [self._summary(name, measure) for name, measure in self.measures.items()],
-            "doubts": selection.doubts,
+            "doubts": selection.ambiguities,
             "undecided": selection.undecided,
             "histograms": [
                 {"name": name, **histogram(self.table[name].take(selection.rows).drop_null().to_numpy())}

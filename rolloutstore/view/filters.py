@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, unknown_column
-from rolloutstore.store.draw.brief import brief
+from rolloutstore.messages import brief
 
 TABLE_DIGITS = 6
 _MAX_DEPTH = 50
@@ -39,13 +39,13 @@ _EXAMPLE = 'Write terms such as: length >= 300 and task = "pick up"'
 class Selection:
     """The rows of a table that a filter matches. It raises ArgumentError or UnknownColumnError if it cannot be read.
 
-    A null matches neither a term nor its negation. `doubts` says where the filter may not mean what was intended.
+    A null matches neither a term nor its negation. `ambiguities` says where the filter may not mean what was intended.
     """
 
     def __init__(self, table: pa.Table, text: str) -> None:
         self._table, self._rest, self._depth, self._negated = table, text.strip(), 0, False
         self._value_before: tuple[str, str] | None = None  # the column and unquoted value that were read last
-        self.doubts: list[str] = []
+        self.ambiguities: list[str] = []
         self.names: set[str] = set()  # of the columns that it looked at
         result = self._any() if self._rest else pa.array(np.ones(len(table), bool))
         if self._rest:
@@ -99,7 +99,7 @@ class Selection:
         if not (sign := self._take(_SIGN)):
             found = self._containing(name)
             if not is_quoted:
-                self._doubt_word(name, before, bool(found.any()))
+                self._note_ambiguous_word(name, before, bool(found.any()))
             return pa.array(found)
         if not _QUOTED.match(self._rest) and not _WORD.match(self._rest):
             raise self._unreadable(rest)
@@ -114,19 +114,19 @@ class Selection:
             raise self._unreadable()
         return word[0], False
 
-    def _doubt_word(self, word: str, before: tuple[str, str] | None, is_found: bool) -> None:
+    def _note_ambiguous_word(self, word: str, before: tuple[str, str] | None, is_found: bool) -> None:
         if before and (is_text(self._table[before[0]].type) or not word[0].isalpha()):
-            self.doubts.append(
+            self.ambiguities.append(
                 f"{word!r} was searched for in all text, and is no part of {before[1]!r}. Quote a value that has "
                 "spaces, or write `and` between the terms."
             )
         elif word in self._table.schema.names:
             example = f"{word} = true" if pa.types.is_boolean(self._table[word].type) else f"{word} > 0"
-            self.doubts.append(f"{word!r} was searched for as text. Quote it for that, or compare it: {example}")
+            self.ambiguities.append(f"{word!r} was searched for as text. Quote it for that, or compare it: {example}")
         elif re.fullmatch(r"[-+]?[0-9.]+", word):
-            self.doubts.append(f"{word!r} was searched for as text. Quote it for that, or compare it: id = {word}")
+            self.ambiguities.append(f"{word!r} was searched for as text. Quote it for that, or compare it: id = {word}")
         elif not is_found:
-            self.doubts.append(f"{word!r} was searched for as text, and no episode has it. {_EXAMPLE}")
+            self.ambiguities.append(f"{word!r} was searched for as text, and no episode has it. {_EXAMPLE}")
 
     def _containing(self, word: str) -> NDArray[np.bool_]:
         if not word:
@@ -148,9 +148,9 @@ class Selection:
             equal = _equal(values, value)
             passes = np.select([equal, values < value, values > value], [1, 0, 2], 3)
         if is_text(column.type) and sign not in ("=", "!="):
-            self.doubts.append(f"{name!r} is text, so {sign} compared it letter by letter. Use = or !=.")
+            self.ambiguities.append(f"{name!r} is text, so {sign} compared it letter by letter. Use = or !=.")
         elif is_text(column.type) and (sign == "!=") != self._negated and len(values) and not equal.any():
-            self.doubts.append(f"No episode has {text!r} as its {name!r}, so that term leaves none out.")
+            self.ambiguities.append(f"No episode has {text!r} as its {name!r}, so that term leaves none out.")
         found = np.zeros(len(known), bool)
         found[known] = np.array(_SIGNS[sign])[passes]
         return pa.array(found, mask=~known)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.kernel.source import Indices
-from rolloutstore.store.draw.brief import brief
+from rolloutstore.indices import Indices
+from rolloutstore.messages import brief
 
 _NAMED_ELEMENTS = 5
 _WORST_FIRST = ("damaged", "nonfinite", "outliers", "frozen", "idle")

@@ -8,25 +8,24 @@ from rolloutstore.format.disk import storage_errors
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import Manifest, read_manifest
 from rolloutstore.format.segment import SegmentEntry
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.open_segment import OpenSegment
-from rolloutstore.store.read.snapshot import Snapshot
+from rolloutstore.store.open_segment import OpenSegment
+from rolloutstore.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class Latest:
-    contents: Contents
+    snapshot: Snapshot
     damage: list[str]  # why segments were left out
     identity: str  # differs between a store and its copy, in which the same id may come to mean another episode
-    _manifest: Manifest
-    _opened: dict[str, OpenSegment]
+    manifest: Manifest
+    opened: dict[str, OpenSegment]
 
     @classmethod
     def of(cls, files: Files, previous: "Latest | None" = None) -> "Latest":
         manifest = read_manifest(files)
-        if previous and previous._manifest == manifest:
+        if previous and previous.manifest == manifest:
             return previous
-        known = previous._opened if previous and previous._manifest.uuid == manifest.uuid else {}
+        known = previous.opened if previous and previous.manifest.uuid == manifest.uuid else {}
 
         def attempt(entry: SegmentEntry) -> OpenSegment | str:
             segment = known.get(entry.name)
@@ -44,11 +43,11 @@ class Latest:
             return cls.of(files, previous)
         opened = {entry.name: outcome for entry, outcome in tried if isinstance(outcome, OpenSegment)}
         readable = replace(manifest, segments=tuple(entry for entry, _ in tried if entry.name in opened))
-        return cls(Contents(Snapshot(files, readable, opened)), damage, _identity(files, manifest), manifest, opened)
+        return cls(Snapshot(files, readable, opened), damage, _identity(files, manifest), manifest, opened)
 
     def again(self) -> "Latest":
         """Itself if nothing has changed."""
-        return Latest.of(self.contents.files, self)
+        return Latest.of(self.snapshot.files, self)
 
 
 def _identity(files: Files, manifest: Manifest) -> str:

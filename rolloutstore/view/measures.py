@@ -12,12 +12,12 @@ from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format import arrow
 from rolloutstore.format.schema import Column, extra_rows
 from rolloutstore.format.storage import slices
-from rolloutstore.kernel.source import Indices
+from rolloutstore.indices import Flags, Indices
 from rolloutstore.media.video import VideoRows
 from rolloutstore.pictures import block_means
-from rolloutstore.store.draw.frames import is_camera
-from rolloutstore.store.read.contents import Contents
+from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.view.findings import Finding, Tally
+from rolloutstore.view.frames import is_camera
 from rolloutstore.view.usual import Usual, can_have_outliers
 
 MEANINGS = {
@@ -46,7 +46,7 @@ class Check(NamedTuple):
     measures: tuple[str, ...]
 
 
-def checks_of(store: Contents) -> list[Check]:
+def checks_of(store: Snapshot) -> list[Check]:
     """The cheapest comes first."""
     visible = store.schema.visible
     cameras = {name: column for name, column in visible.items() if is_camera(column)}
@@ -69,7 +69,7 @@ def blank(measure: str, count: int) -> NDArray[Any]:
     return np.full(count, fill)
 
 
-def nonfinite_values(episodes: Contents) -> dict[str, NDArray[np.bool_]]:
+def nonfinite_values(episodes: Snapshot) -> dict[str, NDArray[np.bool_]]:
     """For each per-episode value of floats, which elements are not finite, as [episodes, elements]."""
     found, table = {}, episodes.table()
     for name, column in episodes.schema.values.items():
@@ -84,7 +84,7 @@ def nonfinite_values(episodes: Contents) -> dict[str, NDArray[np.bool_]]:
 class Measurement:
     """One check of some episodes. Damage raises if there are several, and is a finding if there is one."""
 
-    def __init__(self, check: Check, episodes: Contents, usual: Mapping[str, Usual], *, locate: bool) -> None:
+    def __init__(self, check: Check, episodes: Snapshot, usual: Mapping[str, Usual], *, locate: bool) -> None:
         self._check, self._episodes, self._usual, self._locate = check, episodes, usual, locate
         self.values = {measure: blank(measure, len(episodes)) for measure in check.measures}
         self.findings: dict[int, list[Finding]] = {}  # by position, and only with `locate`
@@ -124,7 +124,8 @@ class Measurement:
             yield owners, steps, view.read(owners, steps)
 
     def _is_step(self, owners: Indices, steps: Indices) -> NDArray[np.bool_]:
-        return (steps >= 0) & (steps < self._episodes.lengths[owners])
+        is_step: Flags = (steps >= 0) & (steps < self._episodes.lengths[owners])
+        return is_step
 
     def _totals(self, name: str) -> Iterator[None]:
         view = self._episodes.column(name)

@@ -20,7 +20,7 @@ from rolloutstore.view.latest import Latest
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _QUESTIONS = {
-    "/api/store": Answers.outline,
+    "/api/store": Answers.about_the_store,
     "/api/status": Answers.status,
     "/api/survey": Answers.advance,
     "/api/episodes": Answers.episodes,

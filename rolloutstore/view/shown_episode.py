@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rolloutstore.errors import ArgumentError, CorruptStoreError, OutOfRangeError, unknown_column
-from rolloutstore.format.attrs import ELEMENT_NAMES
-from rolloutstore.format.schema import Column, dtype_name
-from rolloutstore.store.draw.brief import brief
-from rolloutstore.store.draw.frames import Film, Pixels, columns_of, data_url, image_columns
-from rolloutstore.store.draw.traces import plotted_columns, trace
-from rolloutstore.store.read.contents import Contents
+from rolloutstore.format.schema import ELEMENT_NAMES, Column, dtype_name
+from rolloutstore.messages import brief
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.view.frames import Film, Pixels, columns_of, data_url, image_columns
+from rolloutstore.view.traces import plotted_columns, trace
 
 PAGE_ELEMENTS = 16
 _POINTS = 2000
@@ -28,8 +27,8 @@ Panel = tuple[Pixels | None, dict[str, str]]
 class ShownEpisode:
     """Step T is the final row, and negative steps are history."""
 
-    def __init__(self, episode: Contents) -> None:
-        self.contents, self.id, self.length = episode, int(episode.ids[0]), int(episode.lengths[0])
+    def __init__(self, episode: Snapshot) -> None:
+        self.snapshot, self.id, self.length = episode, int(episode.ids[0]), int(episode.lengths[0])
         self.columns = columns_of(episode)
         self.values, self.source = episode.values(0), episode.table()["source"][0].as_py()
         self.images, self.plotted = image_columns(episode.schema.visible), plotted_columns(self.columns)
@@ -50,7 +49,7 @@ class ShownEpisode:
     def overview(self) -> dict[str, Any]:
         """It reads no step, so damage cannot stop it."""
         facts = [(name, str(value[()])) for name, value in self.values.items() if not value.shape]
-        arrays = {name: self.contents.schema.values[name] for name, value in self.values.items() if value.shape}
+        arrays = {name: self.snapshot.schema.values[name] for name, value in self.values.items() if value.shape}
         return {
             "id": self.id,
             "length": self.length,
@@ -65,7 +64,7 @@ class ShownEpisode:
     def plot(self, name: str, steps: range, elements: Sequence[int]) -> dict[str, Any]:
         if self.columns[name].is_text:
             raise ArgumentError(f"{name!r} is text, which cannot be plotted.")
-        found = trace(self.contents.column(name), steps, _POINTS, elements)
+        found = trace(self.snapshot.column(name), steps, _POINTS, elements)
         return {
             "name": name,
             "range": found.extent or ["", "no finite values"],
@@ -81,7 +80,7 @@ class ShownEpisode:
         stored = [step for step in steps if step in self.steps_of(name)]
         try:
             rows = dict(
-                zip(stored, self.contents.column(name).read(np.array([0]), np.array(stored, np.int64)), strict=True)
+                zip(stored, self.snapshot.column(name).read(np.array([0]), np.array(stored, np.int64)), strict=True)
             )
         except CorruptStoreError as error:
             return [{"error": str(error)}] * len(steps)
@@ -97,7 +96,7 @@ class ShownEpisode:
             stored = [step for step in steps if step in self.steps_of(name)]
             missing = "no final frame is stored" if steps[-1] >= self.length else "no earlier frame is stored"
             try:
-                film = self._films.get(name) or self._films.setdefault(name, Film(self.contents, name))
+                film = self._films.get(name) or self._films.setdefault(name, Film(self.snapshot, name))
                 frames, legend = dict(zip(stored, film.frames(stored), strict=True)), film.legend()
             except CorruptStoreError as error:
                 missing = str(error)
@@ -122,7 +121,7 @@ class ShownEpisode:
         return [[a[1], b[1], _difference(a[0], b[0], exact)] for a, b in zip(lefts, rights, strict=True)]
 
     def _described(self, name: str, column: Column) -> dict[str, Any]:
-        labels = _element_names(self.contents.manifest.attrs, name, math.prod(column.shape))
+        labels = _element_names(self.snapshot.manifest.attrs, name, math.prod(column.shape))
         return {"name": name, "dtype": dtype_name(column.dtype), "shape": column.shape, "names": labels}
 
 

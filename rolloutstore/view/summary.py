@@ -6,27 +6,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.api import Store
 from rolloutstore.format import arrow
 from rolloutstore.format.codecs.table import ARROW, value_bytes
 from rolloutstore.format.schema import Column, Schema, dtype_name, extra_rows
 from rolloutstore.format.segment import SegmentEntry
-from rolloutstore.store.places import store_bytes
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.remote.files import store_bytes
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.store.store import snapshot_of
 
 
 def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     """Of a whole store. Without `stats`, no step is read."""
-    contents = contents_of(store)
-    manifest, lengths = contents.manifest, contents.lengths
-    columns = {name: _outline(column) | _storage(contents, name) for name, column in store.schema.items()}
+    snapshot = snapshot_of(store)
+    manifest, lengths = snapshot.manifest, snapshot.lengths
+    columns = {name: _row_format(column) | _storage(snapshot, name) for name, column in store.schema.items()}
     values: dict[str, dict[str, Any]] = {
         name: {"dtype": dtype_name(column.dtype), "shape": list(column.shape)}
         for name, column in manifest.schema.values.items()
     }
     if stats:
         for name, column in store.schema.items():
-            view = contents.column(name)
+            view = snapshot.column(name)
             columns[name]["stats"] = _ranges(view.scan((lengths + column.final) * view.present))
         for name, column in manifest.schema.values.items():
             given = arrow.to_numpy(store.episodes[name].combine_chunks().drop_null(), column)
@@ -34,7 +35,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     return {
         "episodes": len(store),
         "steps": store.num_steps,
-        "bytes": store_bytes(contents),
+        "bytes": store_bytes(snapshot),
         "raw_bytes": sum(column["raw_bytes"] for column in columns.values()),
         "lengths": {"min": int(lengths.min()), "mean": float(lengths.mean()), "max": int(lengths.max())}
         if len(store)
@@ -46,7 +47,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     }
 
 
-def _outline(column: Column) -> dict[str, Any]:
+def _row_format(column: Column) -> dict[str, Any]:
     return {
         "dtype": dtype_name(column.dtype),
         "shape": list(column.shape),
@@ -55,11 +56,11 @@ def _outline(column: Column) -> dict[str, Any]:
     }
 
 
-def _storage(contents: Contents, name: str) -> dict[str, Any]:
-    view = contents.column(name)
-    entries = [entry for entry in contents.manifest.segments if name in entry.columns]
-    stored = sum(_stored_bytes(contents.schema, entry, name) for entry in entries)
-    rows = int((contents.lengths[view.present] + extra_rows(view.column)).sum())
+def _storage(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    view = snapshot.column(name)
+    entries = [entry for entry in snapshot.manifest.segments if name in entry.columns]
+    stored = sum(_stored_bytes(snapshot.schema, entry, name) for entry in entries)
+    rows = int((snapshot.lengths[view.present] + extra_rows(view.column)).sum())
     return {
         "episodes": int(view.present.sum()),
         "bytes": stored,

@@ -12,9 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.errors import CorruptStoreError
-from rolloutstore.kernel.source import Indices
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.ids import find_ids
+from rolloutstore.indices import Indices, find_ids
+from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.view.findings import Finding, Tally
 from rolloutstore.view.measures import MEANINGS, Check, Measurement, blank, checks_of, nonfinite_values
 from rolloutstore.view.usual import Usual, can_have_outliers, usual_of
@@ -25,12 +24,12 @@ _BATCH_BYTES, _BATCH_STEPS = 1 << 24, 1 << 18
 class _Batch(NamedTuple):
     check: str
     ids: Indices
-    stamps: Indices
+    revisions: Indices
     measured: Measurement
 
 
 @dataclass
-class _Work:
+class _Background:
     """Shared by the surveys of successive snapshots, so that a busy writer cannot make a slow episode start again."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -38,26 +37,26 @@ class _Work:
     usual: dict[tuple[object, ...], Usual] = field(default_factory=dict)
 
 
-class Results:
-    """Of one check. An episode's stamp changes with the files that hold its columns."""
+class CheckResults:
+    """Of one check. An episode's revision changes with the files that hold its columns."""
 
-    def __init__(self, check: Check, store: Contents, previous: "Results | None") -> None:
-        self.check, self._ids = check, store.ids
+    def __init__(self, check: Check, store: Snapshot, previous: "CheckResults | None") -> None:
+        self.check, self.ids = check, store.ids
         self.row_bytes = sum(column.row_bytes for column in check.columns.values())
-        self.stamps, self.done = np.zeros(len(store), np.int64), np.zeros(len(store), bool)
+        self.revisions, self.done = np.zeros(len(store), np.int64), np.zeros(len(store), bool)
         bases = [_basis(store, name) for name in check.columns if _needs_usual(check, name)]
         for entry, positions in store.by_segment():
             places = [(name, entry.columns[name]) for name in check.columns if name in entry.columns]
             files = [(name, at.file, at.field, entry.files[at.file].crc32c) for name, at in places]
-            self.stamps[positions] = hash((*bases, entry.name, *files))
+            self.revisions[positions] = hash((*bases, entry.name, *files))
         self.has = {name: store.column(name).present for name in check.columns}
         for name, present in self.has.items():
-            self.stamps[~present] ^= hash(name)
+            self.revisions[~present] ^= hash(name)
         self.values = {measure: blank(measure, len(store)) for measure in check.measures}
         self.findings: dict[int, list[Finding]] = previous.findings if previous else {}
         if previous and previous.check.measures == check.measures:
             done = previous.done.copy()
-            self.keep(previous._ids[done], previous.stamps[done], {m: v[done] for m, v in previous.values.items()})
+            self.keep(previous.ids[done], previous.revisions[done], {m: v[done] for m, v in previous.values.items()})
 
     def measured(self, measure: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """A value for each episode, and whether it is final."""
@@ -66,10 +65,10 @@ class Results:
             known &= self.has[next(iter(self.check.columns))]
         return self.values[measure], known
 
-    def keep(self, ids: Indices, stamps: Indices, values: dict[str, Any]) -> None:
-        positions = find_ids(self._ids, ids)
+    def keep(self, ids: Indices, revisions: Indices, values: dict[str, Any]) -> None:
+        positions = find_ids(self.ids, ids)
         valid = positions >= 0
-        valid[valid] = self.stamps[positions[valid]] == stamps[valid]
+        valid[valid] = self.revisions[positions[valid]] == revisions[valid]
         if values.keys() == self.values.keys():
             for measure, known in self.values.items():
                 known[positions[valid]] = values[measure][valid]
@@ -79,17 +78,17 @@ class Results:
 class Survey:
     """Of one snapshot. Nothing is read until `advance` is called, which any thread may do."""
 
-    def __init__(self, store: Contents, previous: "Survey | None" = None) -> None:
+    def __init__(self, store: Snapshot, previous: "Survey | None" = None) -> None:
         self._store = store
-        self._work: _Work = previous._work if previous else _Work()
-        earlier: dict[str, Results] = previous.results if previous else {}
-        self.results: dict[str, Results] = {
-            check.name: Results(check, store, earlier.get(check.name)) for check in checks_of(store)
+        self.work: _Background = previous.work if previous else _Background()
+        earlier: dict[str, CheckResults] = previous.results if previous else {}
+        self.results: dict[str, CheckResults] = {
+            check.name: CheckResults(check, store, earlier.get(check.name)) for check in checks_of(store)
         }
 
     def advance(self, checks: Collection[str], seconds: float, first: Sequence[int] = ()) -> bool:
         """Works for about that long, on the `first` ids before others. Returns whether these checks are complete."""
-        work, deadline = self._work, time.monotonic() + seconds
+        work, deadline = self.work, time.monotonic() + seconds
         chosen = [results for name, results in self.results.items() if name in checks]
         if all(results.done.all() for results in chosen):
             return True
@@ -101,7 +100,7 @@ class Survey:
                         ids = batch.ids.tolist()
                         for position, id in enumerate(ids if batch.check == "frames" else ()):
                             results.findings[id] = batch.measured.findings.get(position, [])
-                        results.keep(batch.ids, batch.stamps, batch.measured.values)
+                        results.keep(batch.ids, batch.revisions, batch.measured.values)
                     if time.monotonic() >= deadline:
                         work.running = running
                         return all(results.done.all() for results in chosen)
@@ -155,7 +154,7 @@ class Survey:
             found += frames.findings.get(int(self._store.ids[position]), [])
         return sorted(found, key=Finding.rank), not frames or bool(frames.done[position])
 
-    def _next_batch(self, chosen: Sequence[Results], first: Sequence[int]) -> Iterator[_Batch | None] | None:
+    def _next_batch(self, chosen: Sequence[CheckResults], first: Sequence[int]) -> Iterator[_Batch | None] | None:
         wanted = find_ids(self._store.ids, np.array(first, np.int64))
         for results in chosen:
             urgent = wanted[wanted >= 0]
@@ -166,7 +165,7 @@ class Survey:
                 return self._measure(results, positions[: max(1, count)], locate=results.check.name == "frames")
         return None
 
-    def _measure(self, results: Results, positions: Indices, *, locate: bool) -> Iterator[_Batch | None]:
+    def _measure(self, results: CheckResults, positions: Indices, *, locate: bool) -> Iterator[_Batch | None]:
         usual = yield from self._usual(results.check)
         episodes = self._store.take(positions)
         measured = Measurement(results.check, episodes, usual, locate=locate)
@@ -176,10 +175,10 @@ class Survey:
             for half in np.array_split(positions, 2):
                 yield from self._measure(results, half, locate=locate)
         else:
-            yield _Batch(results.check.name, episodes.ids, results.stamps[positions], measured)
+            yield _Batch(results.check.name, episodes.ids, results.revisions[positions], measured)
 
     def _usual(self, check: Check) -> Generator[None, None, dict[str, Usual]]:
-        usual, known = {}, self._work.usual
+        usual, known = {}, self.work.usual
         for name in check.columns:
             if _needs_usual(check, name):
                 key = *_basis(self._store, name), self._store.schema.revision(name)
@@ -193,6 +192,6 @@ def _needs_usual(check: Check, name: str) -> bool:
     return "outliers" in check.measures and can_have_outliers(check.columns[name])
 
 
-def _basis(store: Contents, name: str) -> tuple[str, int, int]:
+def _basis(store: Snapshot, name: str) -> tuple[str, int, int]:
     """What is usual is worked out again when the episodes with the column, or all that were written, have doubled."""
     return name, int(store.column(name).present.sum()).bit_length(), store.manifest.next_id.bit_length()

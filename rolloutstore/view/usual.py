@@ -6,12 +6,12 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.schema import Column
-from rolloutstore.store.draw.frames import is_camera, spaced
-from rolloutstore.store.read.contents import Contents
+from rolloutstore.indices import Floats
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.view.frames import is_camera, spaced
 
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _SAMPLE_BYTES = 32, 256, 1 << 20
 _RARE_STEPS, _RARE_EPISODES = 0.05, 0.34
@@ -20,8 +20,6 @@ _PEAKS = 20
 # Bonuses, penalties, grippers and contact forces may leap from nothing to thousands, in a few episodes only.
 _LEAP = 10_000
 _REWARD = re.compile(r"reward|\brews?\b|^r$", re.IGNORECASE)
-
-Floats = NDArray[np.float64]
 
 
 class Usual(NamedTuple):
@@ -38,7 +36,7 @@ def can_have_outliers(column: Column) -> bool:
     )
 
 
-def usual_of(store: Contents, name: str) -> Generator[None, None, Usual]:
+def usual_of(store: Snapshot, name: str) -> Generator[None, None, Usual]:
     """Yields after each episode. Rare steps and rare episodes are left out, so that trouble cannot become usual."""
     view = store.column(name)
     column, present = view.column, np.flatnonzero(view.present)

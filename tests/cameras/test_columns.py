@@ -9,13 +9,13 @@ import pytest
 from camera_data import COUNT, VIDEOS, from_jpeg, jpeg_bytes, numbered, numbers_of, played, video_bytes
 
 import rolloutstore as rs
-from rolloutstore.format.codecs import frames as frame_codecs
+from rolloutstore.format.codecs import cameras as frame_codecs
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.media import decoder, jpeg
 from rolloutstore.media.demux import open_video
 from rolloutstore.media.jpeg import JpegRows
-from rolloutstore.store import compaction
-from rolloutstore.store.read.snapshot import latest_snapshot
+from rolloutstore.store.snapshot import latest_snapshot
+from rolloutstore.writing import compaction
 
 CUTS = [(0, 7), (7, 8), (8, 29), (29, 47), (47, 58), (58, COUNT)]
 

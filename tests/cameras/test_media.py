@@ -12,9 +12,9 @@ from camera_data import COUNT, VIDEOS, from_jpeg, jpeg_bytes, numbered, numbers_
 from rolloutstore.media import decoder
 from rolloutstore.media.demux import open_video
 from rolloutstore.media.encode import encode_video
+from rolloutstore.media.encoded import MediaError
 from rolloutstore.media.jpeg import JpegRows
 from rolloutstore.media.mp4 import Mp4Writer
-from rolloutstore.media.rows import MediaError
 
 
 def remuxed(data, change, **options):

@@ -12,7 +12,7 @@ from PIL import Image
 import rolloutstore as rs
 from rolloutstore.loading import prefetch
 from rolloutstore.media.demux import open_video
-from rolloutstore.store import compaction
+from rolloutstore.writing import compaction
 
 LENGTH = 12
 

@@ -19,7 +19,7 @@ def test_a_worker_killed_mid_run_changes_nothing(src, tmp_path):
         """The first worker to finish writing a segment dies before it can say so."""
 
         def setup(self, worker):
-            from rolloutstore.store.write.builder import SegmentBuilder
+            from rolloutstore.writing.new_segment import SegmentBuilder
 
             finish = SegmentBuilder.finish
 

@@ -28,7 +28,7 @@ from conversion.sources import (
 import rolloutstore as rs
 from rolloutstore.format.disk import storage_errors
 from rolloutstore.ingest.compare import compare_with_source
-from rolloutstore.store.write.builder import SegmentBuilder
+from rolloutstore.writing.new_segment import SegmentBuilder
 
 EPISODES = with_flag(make_episodes((9, 14, 11, 5, 20, 8, 12, 7, 10)))
 pytestmark = pytest.mark.usefixtures("small_segments")

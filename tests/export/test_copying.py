@@ -12,8 +12,8 @@ from export.export_stores import ATTRS, assert_holds, rich_episodes, usual_episo
 
 import rolloutstore as rs
 from rolloutstore.cli.main import main
-from rolloutstore.store.maintain import copy
-from rolloutstore.store.write.new_path import new_path
+from rolloutstore.writing import copy
+from rolloutstore.writing.staging import new_path
 
 
 def names(folder):
@@ -133,7 +133,7 @@ def test_a_damaged_source_leaves_nothing(tmp_path):
 KILLED = """
 import os, sys
 import rolloutstore as rs
-from rolloutstore.store.maintain import copy
+from rolloutstore.writing import copy
 copy.SEGMENT_BYTES, rewrite = 1, copy.rewrite
 copy.rewrite = lambda episodes, *a, **k: os.kill(os.getpid(), 9) if 0 in episodes.ids else rewrite(episodes, *a, **k)
 rs.open(sys.argv[1])[[2, 0]].save(sys.argv[2])

@@ -6,7 +6,7 @@ import numpy as np
 
 import rolloutstore as rs
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.store.write import garbage
+from rolloutstore.writing import garbage
 
 # The long forms run the same tests on this many times as many cases.
 SCALE = int(os.environ.get("FAULT_SCALE", "1"))

@@ -17,8 +17,8 @@ from rolloutstore import repair
 from rolloutstore.cli.main import main
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.kernel import backend
-from rolloutstore.store.write import garbage
-from rolloutstore.store.write.transaction import transaction
+from rolloutstore.writing import garbage
+from rolloutstore.writing.transaction import transaction
 
 UNREAD = ("store.lock", "history")
 CHUNK_ROW_BYTES = 1 << 17  # one row fills a chunk

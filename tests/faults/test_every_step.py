@@ -16,9 +16,8 @@ from faults.fault_data import SCALE, add, add_columns, contents, give_bonus, lef
 from faults.fault_disk import ALLOCATING, Platter, intercepted, read_tree, write_tree
 
 import rolloutstore as rs
-from rolloutstore.format import pages
-from rolloutstore.store import compaction
-from rolloutstore.store.write import garbage
+from rolloutstore.format import manifest
+from rolloutstore.writing import compaction, garbage
 
 
 class Case(NamedTuple):
@@ -54,7 +53,7 @@ def partly_deleted(path):
 
 
 def paged(path):
-    with patch.object(pages, "PAGE_SEGMENTS", 1):
+    with patch.object(manifest, "PAGE_SEGMENTS", 1):
         write(path, [[0, 1], [2]])
 
 
@@ -105,7 +104,7 @@ def case(request, tmp_path, monkeypatch):
     monkeypatch.setattr(garbage, "GRACE_SECONDS", 0)
     monkeypatch.setattr(garbage, "COLLECT_EVERY_SECONDS", 0)
     if request.param == "pages":
-        monkeypatch.setattr(pages, "PAGE_SEGMENTS", 1)
+        monkeypatch.setattr(manifest, "PAGE_SEGMENTS", 1)
     if request.param == "merge":
         monkeypatch.setattr(compaction, "FAN_IN", 3)
     return CASES[request.param]

@@ -93,7 +93,11 @@ class Machine(RuleBasedStateMachine):
         episodes = []
         with rs.Writer(self.path, codec={self.camera: codec}, alignment="obs_first") as writer:
             for steps in self.random.integers(3, 8, count):
-                columns = {"reward": self.random.random(steps), "start": np.arange(steps) % 2 == 0, "t": np.arange(steps)}
+                columns = {
+                    "reward": self.random.random(steps),
+                    "start": np.arange(steps) % 2 == 0,
+                    "t": np.arange(steps),
+                }
                 episodes.append((columns, self.frames(steps + 1)))
                 writer.add({self.camera: episodes[-1][1], **columns})
         for id, (columns, frames) in zip(self.store.episodes["id"].to_pylist()[-count:], episodes, strict=True):

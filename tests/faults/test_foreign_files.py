@@ -11,8 +11,7 @@ from faults.fault_disk import read_tree
 
 import rolloutstore as rs
 from rolloutstore import repair
-from rolloutstore.store import compaction
-from rolloutstore.store.write import garbage
+from rolloutstore.writing import compaction, garbage
 
 
 def run_of(path, run, codec="raw"):

@@ -8,16 +8,15 @@ from faults.fault_data import add_columns, contents, files_of, flip, keys_of, le
 
 import rolloutstore as rs
 from rolloutstore import repair
-from rolloutstore.format import disk, manifest, manifest_document, pages
-from rolloutstore.store import compaction
-from rolloutstore.store import writer as writer_module
-from rolloutstore.store.maintain import column_job
-from rolloutstore.store.write import garbage
+from rolloutstore.computing import job
+from rolloutstore.format import disk, manifest, manifest_document
+from rolloutstore.writing import compaction, garbage
+from rolloutstore.writing import writer as writer_module
 
 
 @pytest.fixture(autouse=True)
 def many_segments(monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_SEGMENTS", 4)
+    monkeypatch.setattr(manifest, "PAGE_SEGMENTS", 4)
     monkeypatch.setattr(writer_module, "SEGMENT_BYTES", 1)
     monkeypatch.setattr(compaction, "_AUTOMATIC_BYTES", 1)
 
@@ -38,8 +37,8 @@ def test_entries_written_and_checked_for_each_commit_do_not_grow(tmp_path, monke
 
 
 def test_add_columns_commits_many_quick_segments_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(column_job, "_COMMITS", 4)
-    monkeypatch.setattr(column_job, "_UNCOMMITTED_SECONDS", 1e9)
+    monkeypatch.setattr(job, "_COMMITS", 4)
+    monkeypatch.setattr(job, "_UNCOMMITTED_SECONDS", 1e9)
     before = manifest.read_manifest(path := write(tmp_path / "s", [range(22)])).generation
     assert contents(add_columns(path)) == {key: (key, 1) for key in range(22)}
     assert manifest.read_manifest(path).generation == before + 2 + 4  # to begin and to publish, and the segments

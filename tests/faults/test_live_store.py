@@ -24,11 +24,10 @@ from rolloutstore.cli.main import main
 from rolloutstore.format import disk, manifest_document
 from rolloutstore.format.files import LocalFiles
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.store import compaction
-from rolloutstore.store.read import column_reader, open_segment
-from rolloutstore.store.store import contents_of
-from rolloutstore.store.write import garbage
-from rolloutstore.store.write.transaction import store_lock, transaction
+from rolloutstore.store import column_reader, open_segment
+from rolloutstore.store.store import snapshot_of
+from rolloutstore.writing import compaction, garbage
+from rolloutstore.writing.transaction import store_lock, transaction
 
 
 @pytest.fixture
@@ -141,7 +140,7 @@ def test_the_cache_of_maps_is_bounded(path, monkeypatch):
     monkeypatch.setattr(open_segment, "MAX_MAPS", 3)
     store = rs.open(write(path, singly(range(6))))
     assert keys_of(store) == keys_of(store) == list(range(6))
-    assert 0 < sum(len(segment._opened) for segment in contents_of(store)._snapshot.segments) <= 3
+    assert 0 < sum(len(segment._opened) for segment in snapshot_of(store).segments) <= 3
 
 
 @pytest.mark.parametrize("meanwhile", ["evict one", "evict two", "evict all", "add columns", "drop a column"])

@@ -19,9 +19,8 @@ from hypothesis.stateful import (
 )
 
 import rolloutstore as rs
-from rolloutstore.format import pages
-from rolloutstore.store import compaction
-from rolloutstore.store.write import garbage
+from rolloutstore.format import manifest
+from rolloutstore.writing import compaction, garbage
 
 WRITERS = st.integers(0, 1)
 
@@ -188,7 +187,7 @@ class Machine(RuleBasedStateMachine):
 
 def test_the_store_follows_the_model(monkeypatch):
     monkeypatch.setattr(compaction, "FAN_IN", 3)
-    monkeypatch.setattr(pages, "PAGE_SEGMENTS", 2)
+    monkeypatch.setattr(manifest, "PAGE_SEGMENTS", 2)
     monkeypatch.setattr(compaction, "_SEGMENTS_PER_CAPACITY", 1)
     monkeypatch.setattr(garbage, "GRACE_SECONDS", 1e9)
     options = {"deadline": None, "derandomize": True, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -9,10 +9,10 @@ import pytest
 from faults.fault_data import SCALE, add_columns, write
 
 import rolloutstore as rs
-from rolloutstore.format.checksums import crc32c, hex_crc32c
-from rolloutstore.format.manifest_document import seal
+from rolloutstore.format.disk import crc32c, hex_crc32c
+from rolloutstore.format.manifest_document import with_checksum_header
 from rolloutstore.kernel import backend
-from rolloutstore.store.write.transaction import transaction
+from rolloutstore.writing.transaction import transaction
 
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 7, 2**30, 2**31, 2**47, 2**63, 10**30, 0.5, float("inf"), float("nan")),
@@ -29,7 +29,7 @@ def document_of(path):
 
 
 def save(path, document):
-    (path / "manifest.json").write_bytes(seal(json.dumps(document).encode()))
+    (path / "manifest.json").write_bytes(with_checksum_header(json.dumps(document).encode()))
 
 
 def read_everything(path):
@@ -95,9 +95,11 @@ def test_fuzzed_manifest_text(path):
     for _ in range(200 * SCALE):
         at = rng.randrange(1, len(original))
         junk = rng.choice([rng.randbytes(rng.randrange(4)), b"[" * 100_000, b"9" * 5000, b'"', b"\\u", b"e999"])
-        (path / "manifest.json").write_bytes(seal(original[:at] + junk + original[at + rng.randrange(3) :]))
+        (path / "manifest.json").write_bytes(
+            with_checksum_header(original[:at] + junk + original[at + rng.randrange(3) :])
+        )
         read_everything(path)
-    (path / "manifest.json").write_bytes(seal(original))
+    (path / "manifest.json").write_bytes(with_checksum_header(original))
     assert read_everything(path)
 
 

@@ -11,8 +11,8 @@ import pytest
 from faults.fault_data import SCALE, add, episode_of, keys_of, leftovers, length_of, write
 
 import rolloutstore as rs
-from rolloutstore.store import compaction
-from rolloutstore.store.write.transaction import transaction
+from rolloutstore.writing import compaction
+from rolloutstore.writing.transaction import transaction
 
 
 @contextmanager

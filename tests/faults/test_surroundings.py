@@ -15,10 +15,10 @@ from faults.fault_disk import intercepted
 
 import rolloutstore as rs
 from rolloutstore import platform
-from rolloutstore.format import disk, spool
-from rolloutstore.store import writer as writer_module
-from rolloutstore.store.write import garbage
-from rolloutstore.store.write.transaction import store_lock
+from rolloutstore.format import disk
+from rolloutstore.writing import garbage
+from rolloutstore.writing import writer as writer_module
+from rolloutstore.writing.transaction import store_lock
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows keeps open files from being moved or deleted")
 
@@ -30,7 +30,7 @@ def step_of(t):
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, file.stat().st_size // 2)])
 @pytest.mark.parametrize("moment", ["open episode", "open segment", "finished segment"])
 def test_a_scratch_file_that_is_lost_is_never_committed(tmp_path, monkeypatch, harm, moment):
-    monkeypatch.setattr(spool, "_SPILL_BYTES", 1000)
+    monkeypatch.setattr(disk, "_SPILL_BYTES", 1000)
     monkeypatch.setattr(writer_module, "SEGMENT_BYTES", 1 if moment == "finished segment" else 1 << 30)
 
     def record(path, victim):
@@ -81,7 +81,7 @@ def test_a_writer_of_a_moved_store_says_so_and_makes_no_new_one(tmp_path, added)
 
 
 def test_a_writer_keeps_its_episodes_when_its_own_process_copies_the_store(tmp_path):
-    collect = "import pathlib, sys, rolloutstore.store.write.garbage as g; g.collect(pathlib.Path(sys.argv[1]), 0)"
+    collect = "import pathlib, sys, rolloutstore.writing.garbage as g; g.collect(pathlib.Path(sys.argv[1]), 0)"
     with rs.Writer(path := write(tmp_path / "s", [[0]])) as writer:
         add(writer, 1)
         shutil.copytree(path, tmp_path / "checkpoint")
@@ -112,7 +112,7 @@ def test_the_lock_excludes_that_of_format_1s_writers(tmp_path):
 @posix_only
 def test_a_forked_child_does_not_keep_its_killed_parents_lock(tmp_path):
     code = (
-        "import os, pathlib, sys, rolloutstore.store.write.transaction as t\n"
+        "import os, pathlib, sys, rolloutstore.writing.transaction as t\n"
         "with t.store_lock(pathlib.Path(sys.argv[1])):\n"
         "    if os.fork(): os.kill(os.getpid(), 9)\n"
         "    print(flush=True), sys.stdin.read()"

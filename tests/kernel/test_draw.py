@@ -3,15 +3,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolloutstore.kernel import draw, twin_draw
+from rolloutstore.kernel import draw, twin
 
 
 @settings(max_examples=40)
 @given(size=st.integers(1, 3000), key=st.integers(0, 2**64 - 1))
 def test_permute_is_the_twins_permutation(kernel, size, key):
-    shuffled, twin = draw.permute(np.arange(size), size, key), np.arange(size)
-    twin_draw.permute(twin, size, key)
-    assert sorted(shuffled) == list(range(size)) and (shuffled == twin).all()
+    shuffled, by_twin = draw.permute(np.arange(size), size, key), np.arange(size)
+    twin.permute(by_twin, size, key)
+    assert sorted(shuffled) == list(range(size)) and (shuffled == by_twin).all()
 
 
 @pytest.mark.parametrize("size", [5, 40])

@@ -11,11 +11,10 @@ from core_data import DTYPES, random_bits, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolloutstore.format.checksums import entry_of_bytes
+from rolloutstore.format.codecs.chunks import encode_chunk
+from rolloutstore.format.disk import entry_of_bytes
 from rolloutstore.format.schema import Column
-from rolloutstore.format.shard import encode_chunk
-from rolloutstore.kernel.convert import convert
-from rolloutstore.kernel.gather import SourceTable
+from rolloutstore.kernel.gather import SourceTable, convert
 from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Layout, Operation, Source, Status
 
 LAYOUTS = {"raw": Layout.RAW_CHUNKS, "lz4": Layout.LZ4_CHUNKS, "zstd": Layout.BLOSC_CHUNKS}

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from numcodecs import blosc
 
 from rolloutstore.kernel import backend
-from rolloutstore.kernel.gather import SourceTable
-from rolloutstore.kernel.keyframe import decode_chunk, encode_chunk
+from rolloutstore.kernel.gather import SourceTable, decode_chunk, encode_chunk
 from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Layout, Operation, Source, Status, first_key_flag
 
 

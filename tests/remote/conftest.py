@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from remote_data import serving
 
-from rolloutstore.remote import remote
+from rolloutstore.remote import requests
 
 with pytest.MonkeyPatch.context() as _patch:
     _patch.syspath_prepend(Path(__file__).parents[2])
@@ -23,7 +23,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "cache")
         monkeypatch.setattr("rolloutstore.loading.loader.wasted_decoding", lambda *_: None)
-        monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
+        monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0.001)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
         yield server
 
@@ -62,4 +62,4 @@ def s3(_seaweed, server, monkeypatch, tmp_path):
 @pytest.fixture
 def unmerged(monkeypatch):
     """Each commit stays a segment."""
-    monkeypatch.setattr("rolloutstore.store.compaction.merge_small", lambda *_: None)
+    monkeypatch.setattr("rolloutstore.writing.compaction.merge_small", lambda *_: None)

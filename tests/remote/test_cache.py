@@ -19,7 +19,7 @@ import rolloutstore as rs
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.remote import cache
 from rolloutstore.remote.cache import BLOCK, Cache
-from rolloutstore.store.read import open_segment
+from rolloutstore.store import open_segment
 
 KEY = "0" * 32
 sparse = pytest.mark.skipif(sys.platform == "win32", reason="files are not sparse there")
@@ -59,14 +59,14 @@ def test_a_copy_is_written_once_and_stays_whole_when_it_is_evicted(tmp_path):
     assert mine.data[: 2 * BLOCK].tobytes() == b"a" * BLOCK + b"b" * BLOCK and not told
     for number in range(1, 100):
         theirs.add(theirs.open(f"{number:032}", BLOCK), 0, bytes(BLOCK))
-    assert not ours.open(KEY, 3 * BLOCK).stamps.any()
+    assert not ours.open(KEY, 3 * BLOCK).last_uses.any()
     ours.add(mine, 1, b"y" * BLOCK + b"c" * BLOCK)
     assert mine.data.tobytes() == b"a" * BLOCK + b"b" * BLOCK + b"c" * BLOCK and told
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_reader_lets_go_of_what_was_evicted(folder, web, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_ERA_POLL_SECONDS", 0)
+    monkeypatch.setattr(cache, "_PERIOD_POLL_SECONDS", 0)
     local, store = write_store(folder, 4), rs.open(web, cache_dir=tmp_path / "c")
     assert same_rows(store, local)
     other = Cache(tmp_path / "c", 1 << 17)  # as another process's
@@ -89,12 +89,12 @@ def test_a_power_loss_costs_only_fetches(folder, web, tmp_path, harm):
     shutil.copytree(tmp_path / "before", tmp_path / "c")
     for path in (tmp_path / "c").glob("*/*"):
         data = path.read_bytes()
-        stamps = len(data) // (BLOCK + 4) * 4
+        last_uses = len(data) // (BLOCK + 4) * 4
         harmed = {
-            "zero": bytes(len(data) - stamps) + data[len(data) - stamps :],
+            "zero": bytes(len(data) - last_uses) + data[len(data) - last_uses :],
             "garble": rng.bytes(len(data)),
             "cut": data[: len(data) // 2],
-            "stamp": data[: len(data) - stamps] + b"\1" * stamps,
+            "stamp": data[: len(data) - last_uses] + b"\1" * last_uses,
         }
         path.unlink() if harm == "delete" else path.write_bytes(harmed.get(harm, b""))
     assert same_rows(rs.open(web, cache_dir=tmp_path / "c", cache_bytes=5e5), local)

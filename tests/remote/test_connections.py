@@ -14,7 +14,7 @@ import pytest
 from remote_data import Redirect, loader, same_batches, same_rows, serving, wait_until, write_store
 
 import rolloutstore as rs
-from rolloutstore.remote import connections
+from rolloutstore.remote import requests
 
 SIGNED = "name=filename%2A%3DUTF-8%27%27file&Signature=a%2fb%7E+c%3D"
 
@@ -98,7 +98,7 @@ def test_stores_on_one_server_share_their_sockets(folder, url, server, tmp_path,
 
 @pytest.mark.parametrize("kind", ["web", "s3"])
 def test_stores_on_many_servers_keep_few_sockets(folder, tmp_path, unmerged, monkeypatch, kind):
-    monkeypatch.setattr(connections, "_MOST_SOCKETS", 20)
+    monkeypatch.setattr(requests, "_MOST_SOCKETS", 20)
     local = write_store(folder, 10, 2, 1)
     with ExitStack() as stack:
         servers, stores = [stack.enter_context(serving(tmp_path)) for _ in range(6)], []

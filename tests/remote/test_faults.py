@@ -13,8 +13,8 @@ import pytest
 from remote_data import Redirect, bytes_under, loader, rows_of, run, same_batches, same_rows, write_store
 
 import rolloutstore as rs
-from rolloutstore.remote.remote import ATTEMPTS
-from rolloutstore.store.store import contents_of
+from rolloutstore.remote.requests import ATTEMPTS
+from rolloutstore.store.store import snapshot_of
 
 SECRET = "very-secret-words"
 
@@ -75,7 +75,7 @@ def test_a_silent_server_times_out(folder, url, server):
 def test_throttling_is_obeyed(folder, web, server, monkeypatch):
     write_store(folder, 2)
     pauses = []
-    monkeypatch.setattr("rolloutstore.remote.remote.pause", pauses.append)
+    monkeypatch.setattr("rolloutstore.remote.requests.pause", pauses.append)
     server.fault = lambda request: 429 if len(server.requests) == 1 else None
     assert len(rs.open(web)) == 2 and pauses == [1]
 
@@ -96,7 +96,7 @@ def test_a_server_that_stays_down_is_given_up(folder, url, server):
 def test_wrong_packets_are_fetched_anew_before_they_are_copied(folder, web, server):
     local = write_store(folder, 2, codec="jpeg")
     server.fault = first_time("flip")
-    there, here = (contents_of(store).column("obs").encoded(1, 0, 60) for store in (rs.open(web), local))
+    there, here = (snapshot_of(store).column("obs").encoded(1, 0, 60) for store in (rs.open(web), local))
     assert list(there.batches()) == list(here.batches())
 
 

@@ -15,8 +15,8 @@ from remote_data import bytes_under, loader, rows_of, run, same_batches, same_ro
 
 import rolloutstore as rs
 from rolloutstore.format.codec_choice import codec_names
-from rolloutstore.store.compaction import compact
-from rolloutstore.store.read.lazy_reader import LazyReader
+from rolloutstore.store.lazy_reader import LazyReader
+from rolloutstore.writing.compaction import compact
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version-1.rollouts"
 

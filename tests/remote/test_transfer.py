@@ -13,11 +13,11 @@ from remote_data import bytes_under, loader, run, same_batches, same_rows, write
 
 import rolloutstore as rs
 from rolloutstore.format.codec_choice import codec_names
-from rolloutstore.remote.remote import Remote
+from rolloutstore.remote import destinations, transfer
+from rolloutstore.remote.requests import Remote
 from rolloutstore.remote.threads import threads
-from rolloutstore.remote.url import place_of
-from rolloutstore.store.compaction import compact
-from rolloutstore.store.transfer import destinations, transfer
+from rolloutstore.urls import place_of
+from rolloutstore.writing.compaction import compact
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -115,7 +115,7 @@ def test_every_kind_of_change_is_pushed_followed_and_pulled(folder, there, tmp_p
 
 
 def test_a_paged_store_that_evicts(folder, tmp_path, web, unmerged, monkeypatch):
-    monkeypatch.setattr("rolloutstore.format.pages.PAGE_SEGMENTS", 3)
+    monkeypatch.setattr("rolloutstore.format.manifest.PAGE_SEGMENTS", 3)
     for first in (0, 10):
         local = write_store(tmp_path / "live", 10, 2, 1, first=first, capacity=24)
         sent("push", local.path, folder), sent("pull", web, tmp_path / "pulled")
@@ -307,7 +307,7 @@ def test_no_wrong_byte_of_a_released_shard_is_overlooked(tmp_path, version):
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
 def test_every_file_of_a_destination_is_mended(folder, there, harm, unmerged, monkeypatch):
-    monkeypatch.setattr("rolloutstore.format.pages.PAGE_SEGMENTS", 2)
+    monkeypatch.setattr("rolloutstore.format.manifest.PAGE_SEGMENTS", 2)
     store = write_store(folder, 5, 5, 1)
     rs.push(folder, there)
     pages = sorted(name for name in listing(there) if name.startswith("pages/"))[:2]

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import rolloutstore as rs
-from rolloutstore.store import quantiles
 from rolloutstore.store.stats import stats_of
 
 SHARES = (0, 0.01, 0.37, 0.5, 0.99, 1)
@@ -28,7 +27,7 @@ def test_quantiles_of_few_rows_are_numpys(dtype, shape):
 
 @pytest.mark.parametrize("piece_rows", [77, 50_000])
 def test_streamed_quantiles_keep_their_stated_error(monkeypatch, piece_rows):
-    monkeypatch.setattr(quantiles, "_MOST_ROWS", 1024)
+    monkeypatch.setattr("rolloutstore.store.stats._MOST_ROWS", 1024)
     rng, count = np.random.default_rng(0), 50_000
     rows = np.stack([rng.standard_cauchy(count), np.arange(count), np.sin(np.arange(count) / 9)], axis=1)
     stats = stats_of(np.array_split(rows, count // piece_rows), (3,), SHARES)

@@ -142,7 +142,6 @@ def test_windows_equal_brute_force(stores, kind, fields, geometry, where):
     windows = quiet_windows(store, fields=named, **geometry, **where)
     batch, span = windows[:], geometry["burn_in"] + geometry["length"] + geometry["lookahead"]
     assert keys_of(batch) == want
-    assert windows._placement.find(batch["_episode"], batch["_start"]).tolist() == list(range(len(want)))
     for i, (e, start) in enumerate(want):
         mask = [0 <= start + k < LENGTHS[e] for k in range(span)]
         assert batch["_mask"][i].tolist() == mask

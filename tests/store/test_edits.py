@@ -13,8 +13,7 @@ from PIL import Image
 
 import rolloutstore as rs
 from rolloutstore.cli.main import main
-from rolloutstore.store import compaction
-from rolloutstore.store.write import garbage
+from rolloutstore.writing import compaction, garbage
 
 EPISODES = make_episodes([5, 9, 1, 12, 7, 3, 4], final=True, history=2, obs_shape=(16, 20))
 

@@ -12,7 +12,7 @@ import zarr
 from core_data import DTYPES, make_episodes, random_bits, same_bits, write
 
 import rolloutstore as rs
-from rolloutstore.format.manifest_document import seal
+from rolloutstore.format.manifest_document import with_checksum_header
 
 
 def read_with_stock_libraries(root, name, open_zarr):
@@ -128,6 +128,6 @@ def test_any_text_is_safe_as_a_column_name(tmp_path):
 )
 def test_what_a_later_release_wrote_is_refused_by_name(tmp_path, old, new, named):
     path = write(tmp_path / "s", make_episodes([3])).path / "manifest.json"
-    path.write_bytes(seal(b"{" + path.read_bytes()[21:].replace(old, new)))
+    path.write_bytes(with_checksum_header(b"{" + path.read_bytes()[21:].replace(old, new)))
     with pytest.raises(rs.UnsupportedFormatError, match=named):
         rs.open(tmp_path / "s")

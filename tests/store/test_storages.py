@@ -12,10 +12,9 @@ from rolloutstore.format.codec_choice import codec_names
 from rolloutstore.format.codecs import registry
 from rolloutstore.format.files import FileBytes, LocalFiles
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.kernel import backend, twin_gather
-from rolloutstore.store import compaction
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.snapshot import latest_snapshot
+from rolloutstore.kernel import backend, twin
+from rolloutstore.store.snapshot import latest_snapshot
+from rolloutstore.writing import compaction
 
 LENGTHS, HISTORY = (9, 1, 23, 6), 2
 
@@ -86,14 +85,14 @@ def case(request, tmp_path):
 def test_any_rows_in_any_order_and_format(case, files, kernel):
     rng = np.random.default_rng(0)
     for _ in range(3):
-        store = rs.Store(Contents(latest_snapshot(files(case.path))))
+        store = rs.Store(latest_snapshot(files(case.path)))
         ids = rng.integers(0, len(LENGTHS), 5)
         steps = rng.integers(-HISTORY, np.array(LENGTHS)[ids] + 1)
         want = np.stack([case.truth[id][HISTORY + step] for id, step in zip(ids, steps, strict=True)])
         assert same_bits(store.rows("obs", episodes=ids, steps=steps), want)
     fields = {"obs": rs.Field("obs", scale=0.5, channels_first=True), "stack": rs.Field("obs", stack=3)}
     for pad in (False, True):
-        store = rs.Store(Contents(latest_snapshot(files(case.path))))
+        store = rs.Store(latest_snapshot(files(case.path)))
         batch = next(iter(rs.Loader(rs.Windows(store, 4, stride=2, pad=pad, fields=fields), 12, output="numpy")))
         for row, (id, start) in enumerate(zip(batch["_episode"], batch["_start"], strict=True)):
             for t in range(4):
@@ -161,10 +160,8 @@ def test_one_segment_outside_the_kernel_leaves_the_others_in_it(tmp_path, monkey
     for number, codec in enumerate(codecs):
         with rs.Writer(tmp_path / "s", codec=codec) as writer:
             writer.add({"obs": frames_of(number, 32)})
-    seen, gather = [], twin_gather.gather
-    monkeypatch.setattr(
-        twin_gather, "gather", lambda sources, *rest: seen.append(set(sources)) or gather(sources, *rest)
-    )
+    seen, gather = [], twin.gather
+    monkeypatch.setattr(twin, "gather", lambda sources, *rest: seen.append(set(sources)) or gather(sources, *rest))
     rows = rs.open(tmp_path / "s").rows("obs", episodes=[3, 2, 1, 0], steps=1)
     assert same_bits(rows, np.stack([frames_of(number, 32)[1] for number in (3, 2, 1, 0)]))
     assert seen == [{0, 3} if backend.is_native else {0, 1, 2, 3}]

@@ -10,7 +10,7 @@ from core_data import make_episodes, same_bits, write
 
 import rolloutstore as rs
 from rolloutstore.format import storage
-from rolloutstore.store.read import open_segment
+from rolloutstore.store import open_segment
 
 LENGTHS = [5, 1, 12, 7, 30, 2, 9]
 EPISODES = make_episodes(LENGTHS, final=True, history=2, obs_shape=(20, 20))

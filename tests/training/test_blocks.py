@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rolloutstore as rs
-from rolloutstore.sampling.blocks import Blocks
+from rolloutstore.sampling.samplers import Blocks
 
 EPISODES, STEPS, ROW_BYTES = 100, 1000, 64
 STORED = EPISODES * STEPS * ROW_BYTES

@@ -15,7 +15,7 @@ from core_data import keys_of, make_episodes, same_bits, write
 import rolloutstore as rs
 from rolloutstore import devices
 from rolloutstore.cli.main import main
-from rolloutstore.loading import advice, prefetch
+from rolloutstore.loading import prefetch
 
 EPISODES = make_episodes([30, 12, 25, 40, 8, 19, 22, 31, 9], final=True, obs_shape=(64, 64))
 SAMPLERS = {
@@ -410,7 +410,7 @@ def test_bad_indices_say_why(windows, indices, words):
 
 
 def test_a_loader_that_decodes_far_more_than_it_serves_names_the_command_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(advice, "_ENOUGH_BYTES", 1 << 20)
+    monkeypatch.setattr("rolloutstore.loading.loader._ENOUGH_BYTES", 1 << 20)
     monkeypatch.chdir(tmp_path)
     with rs.Writer("my frames") as writer:
         writer.add({"obs": np.arange(600).astype("u1").repeat(4096).reshape(-1, 64, 64)})

@@ -9,8 +9,8 @@ from PIL import Image, ImageSequence
 from view.viewer_stores import HOSTILE, driving_episode, driving_store, hostile_store, write_store
 
 from rolloutstore.cli.main import main
-from rolloutstore.store.draw.frames import Film, image_columns
-from rolloutstore.store.store import contents_of
+from rolloutstore.store.store import snapshot_of
+from rolloutstore.view.frames import Film, image_columns
 
 RGB = np.random.default_rng(0).integers(0, 256, (10, 14, 3), np.uint8)
 RGB[0, 0], RGB[0, 1] = 0, 255
@@ -18,7 +18,7 @@ GREY = RGB[..., :1].repeat(3, axis=-1)
 
 
 def drawn(tmp_path, row):
-    return Film(contents_of(write_store(tmp_path / "s", [{"x": row[None]}])), "x").frame(0)
+    return Film(snapshot_of(write_store(tmp_path / "s", [{"x": row[None]}])), "x").frame(0)
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ from msgspec import structs
 
 import rolloutstore as rs
 from rolloutstore.format import arrow
-from rolloutstore.store.store import contents_of
-from rolloutstore.store.write.builder import EpisodeData, SegmentBuilder
-from rolloutstore.store.write.transaction import create_store, transaction
+from rolloutstore.store.store import snapshot_of
 from rolloutstore.view.catalog import Catalog
 from rolloutstore.view.server import Viewer
 from rolloutstore.view.survey import Survey
+from rolloutstore.writing.new_segment import EpisodeData, SegmentBuilder
+from rolloutstore.writing.transaction import create_store, transaction
 
 HOSTILE = '<img src=x onerror="window.hacked=1"></td><script>window.hacked=1</script>&amp; ../#?\u202e'
 CAMERAS = [f"observation.images.a_camera_that_is_mounted_on_the_{side}" for side in ("left", "right", "wrist")]
@@ -108,14 +108,14 @@ def robot_store(path, count=4):
 
 
 def surveyed(store):
-    survey = Survey(contents_of(store))
+    survey = Survey(snapshot_of(store))
     survey.advance(survey.results, np.inf)
-    return Catalog(contents_of(store), survey)
+    return Catalog(snapshot_of(store), survey)
 
 
 def damage(episode, column=None):
     """Cuts off the file of a column, or else the table of the episode's segment."""
-    contents = contents_of(episode)
+    contents = snapshot_of(episode)
     entry = contents.entry(0)
     file = contents.files.root / "segments" / entry.name / (entry.columns[column].file if column else entry.table)
     file.write_bytes(file.read_bytes()[:-9])
@@ -123,7 +123,7 @@ def damage(episode, column=None):
 
 @contextmanager
 def serving(store, port=0):
-    with Viewer(contents_of(store).files, port) as viewer:
+    with Viewer(snapshot_of(store).files, port) as viewer:
         connections, accept = [], viewer.process_request
         viewer.process_request = lambda request, address: (connections.append(request), accept(request, address))
         thread = threading.Thread(target=viewer.serve_forever, args=(0.01,))

@@ -80,7 +80,7 @@ def _load_bytearray(unpickler: Any) -> None:
 
 
 _EMPTY_SET = pickle.EMPTY_SET[0]  # the largest object that one byte makes
-_STOCK: dict[int, Any] = pickle._Unpickler.dispatch
+_STOCK: dict[int, Any] = pickle._Unpickler.dispatch  # noqa: SLF001
 _LOADERS = _STOCK | {pickle.BYTEARRAY8[0]: _load_bytearray}
 _LOADERS |= {
     code: _as_identity_tuple(_STOCK[code]) for code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
@@ -101,7 +101,7 @@ class _Counted:
         return _LOADERS[code]
 
 
-class InertUnpickler(pickle._Unpickler):
+class InertUnpickler(pickle._Unpickler):  # noqa: SLF001
     """Built on the unpickler that is written in Python: the one in C allocates whatever memo index a file names.
 
     `follows` is called for each array that joblib wrote into the stream after its description.

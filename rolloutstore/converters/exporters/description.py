@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
+from rolloutstore.exporting import Export
 from rolloutstore.format.schema import Column, dtype_name
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.protocol import EXPORT_KEY
-from rolloutstore.store.exporting import Export
 
 from ..formats.exported import VERSION, Placed
 

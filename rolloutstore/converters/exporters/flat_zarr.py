@@ -9,8 +9,8 @@ import zarr
 from numcodecs import Blosc
 from numpy.typing import NDArray
 
+from rolloutstore.exporting import Export
 from rolloutstore.ingest.protocol import EXPORT_KEY
-from rolloutstore.store.exporting import Export
 
 from ..formats.exported import ENDS, STEPS_GROUP
 from .description import Description
@@ -39,7 +39,7 @@ def write(export: Export, path: Path) -> None:
         _add(root, placed.keys[0], len(store), [values])
         if placed.present:
             _add(root, placed.present, len(store), [present])
-    _add(root, ENDS, len(store), [np.cumsum(export.contents.lengths)])
+    _add(root, ENDS, len(store), [np.cumsum(export.snapshot.lengths)])
     root.attrs[EXPORT_KEY] = description.text()
 
 

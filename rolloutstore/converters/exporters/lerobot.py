@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from rolloutstore.errors import SchemaError
+from rolloutstore.exporting import Export
 from rolloutstore.format.storage import slices
-from rolloutstore.store.exporting import Export
-from rolloutstore.store.lerobot import COUNTERS, EXPORT_NOTE, INFO, TASK, LeRobotView, is_rgb
+from rolloutstore.lerobot_view import COUNTERS, EXPORT_NOTE, INFO, TASK, LeRobotView, is_rgb
 
 from ..formats.lerobot_meta import EPISODE_COLUMNS
 from .lerobot_cameras import CHUNK_FILES, IMAGE, VIDEO_MB, VIDEO_PATH, VideoFiles, image_cells, is_video, numbered

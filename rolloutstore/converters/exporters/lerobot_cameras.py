@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 from PIL import Image
 
+from rolloutstore.lerobot_view import LeRobotView, is_rgb
 from rolloutstore.media.jpeg import JpegRows
 from rolloutstore.media.mp4 import Mp4Writer
 from rolloutstore.media.video import VideoRows
-from rolloutstore.store.lerobot import LeRobotView, is_rgb
 
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -28,13 +28,13 @@ def numbered(file: int) -> dict[str, int]:
 
 def is_video(view: LeRobotView, key: str) -> bool:
     """Whether every episode has packets that a player shows rightly."""
-    column = view.contents.column(view.columns[key])
-    stored = (column.video(position, 0, length) for position, length in enumerate(view.contents.lengths.tolist()))
+    column = view.snapshot.column(view.columns[key])
+    stored = (column.video(position, 0, length) for position, length in enumerate(view.snapshot.lengths.tolist()))
     return is_rgb(column.column) and all(isinstance(rows, VideoRows) and not rows.is_swapped for rows in stored)
 
 
 def image_cells(view: LeRobotView, key: str, position: int, part: slice) -> list[dict[str, Any]]:
-    column, start = view.contents.column(view.columns[key]), view.offset(key) + part.start
+    column, start = view.snapshot.column(view.columns[key]), view.offset(key) + part.start
     stop = start + part.stop - part.start
     rows = column.encoded(position, start, stop)
     if isinstance(rows, JpegRows) and not rows.is_swapped:
@@ -79,7 +79,7 @@ class VideoFiles:
 
     def _rows(self, position: int) -> VideoRows:
         view, start = self._view, self._view.offset(self._key)
-        rows = view.contents.column(view.columns[self._key]).video(position, start, start + int(view.lengths[position]))
+        rows = view.snapshot.column(view.columns[self._key]).video(position, start, start + int(view.lengths[position]))
         assert isinstance(rows, VideoRows)
         return rows
 

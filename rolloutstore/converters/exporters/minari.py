@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from rolloutstore.errors import SchemaError, missing_extra
+from rolloutstore.exporting import Export
 from rolloutstore.ingest.names import find_roles, with_head
 from rolloutstore.ingest.protocol import EXPORT_KEY
 from rolloutstore.store.episode import Episode, LazyRows, history_of
-from rolloutstore.store.exporting import Export
-from rolloutstore.store.store import contents_of
+from rolloutstore.store.store import snapshot_of
 
 from .description import Description
 from .minari_spaces import space
@@ -172,9 +172,9 @@ def _write_episode(group: Any, episode: Episode, cuts: dict[str, _Cut], descript
             _write_rows(group, cut.final, rows, range(length, length + 1), export)
         if key := description.columns[name].history:
             _write_rows(
-                group, key, history_of(contents_of(episode).column(name)), range(export.columns[name].history), export
+                group, key, history_of(snapshot_of(episode).column(name)), range(export.columns[name].history), export
             )
-    for name, value in contents_of(episode).values(0).items():
+    for name, value in snapshot_of(episode).values(0).items():
         group.attrs[description.values[name].keys[0]] = value[()]
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.api import Store
+from rolloutstore.store.store import snapshot_of
 
 
 def space(store: Store, key: str, columns: Mapping[str, str]) -> dict[str, Any]:
@@ -16,7 +17,7 @@ def space(store: Store, key: str, columns: Mapping[str, str]) -> dict[str, Any]:
         return {"type": "Dict", "subspaces": {child: space(store, f"{key}/{child}", columns) for child in children}}
     name = columns[key]
     column = store.schema[name]
-    pieces = contents_of(store).column(name).scan(contents_of(store).lengths + column.final)
+    pieces = snapshot_of(store).column(name).scan(snapshot_of(store).lengths + column.final)
     if column.is_text:
         texts = {text for piece in pieces for text in piece}
         characters = "".join(sorted({character for text in texts for character in text}))

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
+from rolloutstore.exporting import Export
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.store.episode import LazyRows, history_of
-from rolloutstore.store.exporting import Export
-from rolloutstore.store.store import contents_of
+from rolloutstore.store.store import snapshot_of
 
 from .description import Description
 
@@ -31,8 +31,8 @@ def write_episodes(export: Export, path: Path) -> None:
             for name, placed in description.columns.items():
                 archive.add_rows(placed.keys[0], episode[name], export)
                 if placed.history:
-                    archive.add_rows(placed.history, history_of(contents_of(episode).column(name)), export)
-            for name, value in contents_of(episode).values(0).items():
+                    archive.add_rows(placed.history, history_of(snapshot_of(episode).column(name)), export)
+            for name, value in snapshot_of(episode).values(0).items():
                 archive.add(description.values[name].keys[0], _with_plain_text(value))
 
 
@@ -43,7 +43,7 @@ def write_series(export: Export, path: Path) -> None:
     description, store = Description(export, "stacked"), export.store
     description.place_columns()
     description.place_values(masks=True)
-    lengths = export.contents.lengths
+    lengths = export.snapshot.lengths
     is_even = bool((lengths == lengths[0]).all())
     if not is_even:
         export.hint("The episodes differ in length, so the arrays are pickled: np.load(path, allow_pickle=True).")

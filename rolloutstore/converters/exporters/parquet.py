@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from rolloutstore.exporting import Export
 from rolloutstore.format.arrow import to_arrow
 from rolloutstore.format.storage import slices
+from rolloutstore.indices import Indices
 from rolloutstore.ingest.protocol import EXPORT_KEY
-from rolloutstore.kernel.source import Indices
-from rolloutstore.store.exporting import Export
 
 from ..formats.exported import STEP
 from .description import Description
@@ -25,7 +25,7 @@ def write(export: Export, path: Path) -> None:
     description.reserve([_EPISODE, STEP])
     description.place_columns(final_apart=True)
     description.place_values()
-    lengths = export.contents.lengths
+    lengths = export.snapshot.lengths
     starts = np.cumsum(lengths) - lengths
 
     def table(part: slice) -> pa.Table:
@@ -44,8 +44,8 @@ def write(export: Export, path: Path) -> None:
 
 def _table(description: Description, owners: Indices, steps: Indices) -> pa.Table:
     export, store = description.export, description.export.store
-    is_first, is_last = steps == 0, steps == export.contents.lengths[owners] - 1
-    arrays = {_EPISODE: pa.array(export.contents.ids[owners]), STEP: pa.array(steps)}
+    is_first, is_last = steps == 0, steps == export.snapshot.lengths[owners] - 1
+    arrays = {_EPISODE: pa.array(export.snapshot.ids[owners]), STEP: pa.array(steps)}
     for name, column in export.columns.items():
         placed = description.columns[name]
         arrays[placed.keys[0]] = to_arrow(export.read(name, owners, steps)[:, 0])

@@ -14,7 +14,7 @@ from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.ingest.protocol import Attribute, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import Array, is_near, span
 from rolloutstore.ingest.source import Reading
-from rolloutstore.media.rows import encoded_of
+from rolloutstore.media.encoded import encoded_of
 from rolloutstore.media.video import VideoRows
 
 from ..containers.video import read_video

@@ -9,12 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
-from rolloutstore.format.attrs import ELEMENT_NAMES, VIDEO_KEYS
+from rolloutstore.format.schema import ELEMENT_NAMES, VIDEO_KEYS
 from rolloutstore.ingest.limits import Budget
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, FolderFormat, Part, SourceEpisode, Unstorable, Value
 from rolloutstore.ingest.rows import Array, LazyRows, blaming, span, whole
 from rolloutstore.ingest.source import Reading
-from rolloutstore.store.lerobot import TASK
+from rolloutstore.lerobot_view import TASK
 
 from ..containers.parquet import arrow_values
 from ..containers.parquet_bytes import image_column

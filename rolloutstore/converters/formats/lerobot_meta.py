@@ -18,8 +18,8 @@ from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.protocol import EXPORT_KEY, Part
 from rolloutstore.ingest.rows import blaming
 from rolloutstore.ingest.source import Reading, check_present
-from rolloutstore.store.lerobot import EXPORT_NOTE, INFO
-from rolloutstore.text import counted
+from rolloutstore.lerobot_view import EXPORT_NOTE, INFO
+from rolloutstore.messages import counted
 
 from ..containers.parquet_bytes import streamed_parquet
 

@@ -17,7 +17,7 @@ from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size, check
 from rolloutstore.ingest.protocol import Attribute, FolderFormat, Part, SourceEpisode, Unstorable, Value
 from rolloutstore.ingest.rows import Array, blaming, from_file, mapped, whole
 from rolloutstore.ingest.source import Reading, check_present
-from rolloutstore.text import counted
+from rolloutstore.messages import counted
 
 from ..containers.images import image_rows
 from .tfrecord import BYTES, Values, examples

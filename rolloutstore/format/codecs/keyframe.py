@@ -1,6 +1,5 @@
 """`keyframe`: a shard in which each row is decoded by itself, from a few key frames of its chunk."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.errors import ArgumentError, RolloutStoreWarning
-from rolloutstore.format import shard
-from rolloutstore.format.checksums import crc32c
+from rolloutstore.errors import ArgumentError
+from rolloutstore.format.codecs import chunks
 from rolloutstore.format.codecs.chunks import ChunkWriter
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FileBytes
+from rolloutstore.format.disk import crc32c
+from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.format.segment import Location, is_shard
 from rolloutstore.format.storage import Codec, ColumnWriter, KernelStorage, Storage, Written
+from rolloutstore.indices import Indices
 from rolloutstore.kernel import backend
-from rolloutstore.kernel.keyframe import MAX_ROW_BYTES, encode_chunk
-from rolloutstore.kernel.source import KEY_BLOCK, Indices, Layout, Source, first_key_flag
-from rolloutstore.kernel.twin_keyframe import BadChunkError, KeyChunk
+from rolloutstore.kernel.gather import MAX_ROW_BYTES, encode_chunk
+from rolloutstore.kernel.source import KEY_BLOCK, Layout, Source, first_key_flag
+from rolloutstore.kernel.twin import BadChunkError, KeyChunk
+from rolloutstore.messages import warn
 
 ZARR_NAME = "rolloutstore.keyframe"
 # Rows share key frames within a chunk, and a writer holds one chunk in memory.
@@ -41,16 +41,16 @@ class Keyframes(Codec):
     def writer(self, folder: Path, stem: str, column: Column, settings: dict[str, int | str]) -> ColumnWriter:
         if backend.native is None:
             message = f"Only the C kernel encodes key frames, so these rows are stored as lz4. {backend.why_missing()}"
-            warnings.warn(message, RolloutStoreWarning, stacklevel=1)
+            warn(message)
             return ChunkWriter(folder, stem, column, "lz4")
         return _KeyframeWriter(folder, stem, column)
 
     def check(self, location: Location, column: Column, rows: int, size: int) -> None:
         if not is_shard(location.file) or column.is_text:
             raise ValueError("a column lies in the wrong kind of file")
-        if not 1 <= location.chunk_rows <= min(_CHUNK_ROWS, shard.MAX_CHUNK_BYTES // column.row_bytes):
+        if not 1 <= location.chunk_rows <= min(_CHUNK_ROWS, chunks.MAX_CHUNK_BYTES // column.row_bytes):
             raise ValueError("a chunk is empty or too large")
-        if shard.tables_bytes(location, rows) + 4 * rows > size:  # even a repeated row takes four bytes
+        if chunks.tables_bytes(location, rows) + 4 * rows > size:  # even a repeated row takes four bytes
             raise ValueError("a column is larger than its file")
 
     def open(self, open_file: Callable[[str], FileBytes], location: Location, column: Column, rows: int) -> Storage:
@@ -60,7 +60,7 @@ class Keyframes(Codec):
 class _KeyframeStorage(KernelStorage):
     def __init__(self, file: FileBytes, location: Location, column: Column, rows: int) -> None:
         super().__init__(column, rows)
-        index, checksums = shard.read_tables(file, location, rows)
+        index, checksums = chunks.read_tables(file, location, rows)
         flags, layout = file.flags(first_key_flag(len(index), len(file.data))), Layout.KEYFRAME_CHUNKS
         self.source = Source(layout, file.data, index, flags, rows, column.row_bytes, 0, location.chunk_rows, checksums)
         self._file = file
@@ -99,7 +99,7 @@ class _KeyframeWriter(ColumnWriter):
     """It need not know where episodes end, since the encoder finds each scene's key frames by their content."""
 
     def __init__(self, folder: Path, stem: str, column: Column) -> None:
-        self._shard, self._column = shard.ShardFile(folder, stem, column), column
+        self._shard, self._column = chunks.ShardFile(folder, stem, column), column
         self._chunk_rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // column.row_bytes))
         self._rows = 0
         self._waiting = self._new_buffer()
@@ -134,7 +134,7 @@ class _KeyframeWriter(ColumnWriter):
         return np.empty((self._chunk_rows, *self._column.shape), self._column.dtype)
 
     def _write(self, rows: NDArray[Any]) -> None:
-        self._shard.extend([shard.with_checksum(encode_chunk(rows, self._chunk_rows))])
+        self._shard.extend([chunks.with_checksum(encode_chunk(rows, self._chunk_rows))])
 
 
 CODECS = [Keyframes()]

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from rolloutstore import platform
 from rolloutstore.format import disk
-from rolloutstore.format.checksums import Count
 from rolloutstore.format.codecs import registry
 from rolloutstore.format.codecs.chunks import AUTO
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FileBytes
+from rolloutstore.format.disk import Count
+from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column
 from rolloutstore.format.segment import Location, top_name
 from rolloutstore.format.storage import Codec, ColumnWriter, Encoding, Storage, Written
-from rolloutstore.kernel.source import Conversion, Indices
-from rolloutstore.media.rows import EncodedRows, Settings
+from rolloutstore.indices import Indices
+from rolloutstore.kernel.source import Conversion
+from rolloutstore.media.encoded import EncodedRows, Settings
 from rolloutstore.pictures import Size
 
 _LIST = "parts.json"

@@ -10,14 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.format import arrow
-from rolloutstore.format.checksums import BLOCK_BYTES, FileEntry
-from rolloutstore.format.damage import BadFileError
-from rolloutstore.format.files import FileBytes
+from rolloutstore.format.disk import BLOCK_BYTES, FileEntry, RowSpool
+from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column, check_text, is_wide
 from rolloutstore.format.segment import Location
-from rolloutstore.format.spool import RowSpool
 from rolloutstore.format.storage import Codec, ColumnWriter, KernelStorage, Storage, Written
-from rolloutstore.kernel.source import Conversion, Indices, Layout, Source
+from rolloutstore.indices import Indices
+from rolloutstore.kernel.source import Conversion, Layout, Source
 
 _BYTE = Column(np.dtype(np.uint8), ())
 
@@ -110,7 +109,10 @@ class FieldWriter(ColumnWriter):
         locations, files = write_fields(self._folder, f"{self._stem}.arrow", {self._stem: self})
         return locations[self._stem], files
 
-    def _array(self) -> pa.Array:
+    def discard(self) -> None:
+        self._values.discard()
+
+    def array(self) -> pa.Array:
         if self._column.is_text:
             return arrow.text_array(np.array(self._ends, np.int64), self._values.rows())
         return arrow.to_arrow(self._values.rows())
@@ -120,9 +122,9 @@ def write_fields(
     folder: Path, file: str, fields: Mapping[str, FieldWriter]
 ) -> tuple[dict[str, Location], dict[str, FileEntry]]:
     """Finishes columns of equally many rows in one file."""
-    entry, offsets = arrow.write_table(folder / file, {name: writer._array() for name, writer in fields.items()})
+    entry, offsets = arrow.write_table(folder / file, {name: writer.array() for name, writer in fields.items()})
     for writer in fields.values():
-        writer._values.discard()
+        writer.discard()
     return {name: Location("arrow", file, name, offsets[name]) for name in fields}, {file: entry}
 
 

@@ -1,8 +1,7 @@
 """What to serve from each window. Each kind of field is a module: its options, and the Reader that it binds."""
 
+from rolloutstore.sampling.fields.field import Field, Latent
 from rolloutstore.sampling.fields.goal import Goal
-from rolloutstore.sampling.fields.latent import Latent
-from rolloutstore.sampling.fields.rows import Field
 from rolloutstore.sampling.fields.transitions import Next, NStep
 
 __all__ = ["Field", "Goal", "Latent", "NStep", "Next"]

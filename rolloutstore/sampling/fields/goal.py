@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rolloutstore.arguments import number_between
 from rolloutstore.errors import ArgumentError
+from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.draw import locate
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Cursor, Flags, Need, Outputs, Reader
+from rolloutstore.sampling.fields.field import FormattedReader
+from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField
-from rolloutstore.sampling.fields.rows import FormattedReader
 from rolloutstore.sampling.placement import Geometry
-from rolloutstore.store.arguments import number_between
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 _USUAL_SHARES = {"current": 0.2, "future": 0.5, "random": 0.3}
 
@@ -50,7 +50,7 @@ class Goal(FormattedField):
             raise ArgumentError(f"key must be a string, not {self.key!r:.60}.")
         super().__post_init__()
 
-    def _bind(self, store: Store, name: str, geometry: Geometry) -> Reader:
+    def bind(self, store: ReadOnlyStore, name: str, geometry: Geometry) -> Reader:
         if geometry.join:
             raise ArgumentError("A Goal needs each window to lie in one episode. Make the windows with join=False.")
         return _GoalReader(store, name, self, geometry.burn_in)
@@ -64,9 +64,9 @@ class _Drawn(NamedTuple):
 
 
 class _GoalReader(FormattedReader):
-    def __init__(self, store: Store, name: str, goal: Goal, burn_in: int) -> None:
+    def __init__(self, store: ReadOnlyStore, name: str, goal: Goal, burn_in: int) -> None:
         super().__init__(store, name, goal.column, goal)
-        self._goal, self._burn_in, self._ids = goal, burn_in, contents_of(store).ids
+        self._goal, self._burn_in, self._ids = goal, burn_in, snapshot_of(store).ids
         self._purpose = f"goal named {name}" if goal.key is None else f"goal with key {goal.key}"
         rules = (goal.current, goal.future, goal.discount, self._view.column.final)
         self.shared_draws = {f"key={goal.key!r}": rules} if goal.key is not None else {}

@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format.schema import DTYPES
+from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.draw import locate
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.placement import Geometry, Reach
-from rolloutstore.store.read.column_view import ColumnView, Places
-from rolloutstore.store.store import Store
+from rolloutstore.sampling.placement import Geometry, RowRange
+from rolloutstore.store.column_view import ColumnView, Places
+from rolloutstore.store.store import ReadOnlyStore
 
 Arrays = Mapping[str, NDArray[Any]]
 Outputs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # each array's shape after the batch axis, and dtype
-Flags = NDArray[np.bool_]
 Need = tuple[ColumnView, Indices, Indices, Indices]  # episodes, and the first and last step to be read in each
 BOOL, INT64, FLOAT32 = DTYPES["bool"], DTYPES["int64"], DTYPES["float32"]
 
@@ -94,11 +93,11 @@ class Cursor:
         steps: Steps = self.shared[key]
         return steps
 
-    def extents(self, reach: Reach) -> tuple[Indices, Indices, Indices]:
-        """Episodes, first steps and last steps that cover the rows within a reach."""
-        if self.joined is None and reach.every == 1:
-            return self.episodes, self.starts + reach.offset, self.starts + reach.last(self.span)
-        episodes, t, _ = self.steps(*reach.grid)
+    def extents(self, row_range: RowRange) -> tuple[Indices, Indices, Indices]:
+        """Episodes, first steps and last steps that cover the rows of a RowRange."""
+        if self.joined is None and row_range.every == 1:
+            return self.episodes, self.starts + row_range.offset, self.starts + row_range.last(self.span)
+        episodes, t, _ = self.steps(*row_range.grid)
         return episodes, t, t
 
     def places(self, view: ColumnView, offset: int) -> Places:
@@ -113,7 +112,7 @@ class Cursor:
 class Reader:
     """A field bound to a store. Several threads may call `fill` at once."""
 
-    reach: Reach | None = None  # the rows that a window needs
+    row_range: RowRange | None = None  # the rows that a window needs
     columns: tuple[str, ...] = ()  # the step columns that it reads
     awaits: tuple[str, ...] = ()  # other columns and computed values, without which an episode gives no window
     scatters: tuple[str, ...] = ()  # the outputs that may be given as Scattered
@@ -144,10 +143,10 @@ class Reader:
 class AnyField:
     """The base of the fields, which only hold options."""
 
-    def _bind(self, store: Store, name: str, geometry: Geometry) -> Reader:
+    def bind(self, store: ReadOnlyStore, name: str, geometry: Geometry) -> Reader:
         raise NotImplementedError
 
-    def _options(self) -> Iterator[tuple[str, Any]]:
+    def changed_options(self) -> Iterator[tuple[str, Any]]:
         """Those that are not at their default, the class's own before inherited ones."""
         own = type(self).__annotations__
         for option in sorted(dataclasses.fields(self), key=lambda option: option.name not in own):
@@ -156,4 +155,4 @@ class AnyField:
                 yield option.name, value
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._options())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.changed_options())})"

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore import pictures
+from rolloutstore.arguments import keep_whole_numbers, picture_size
 from rolloutstore.errors import ArgumentError, CastError
+from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import DTYPES, Column
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, Indices, Operation
+from rolloutstore.indices import Indices
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, Operation
 from rolloutstore.sampling.fields.reader import AnyField
-from rolloutstore.store.arguments import keep_whole_numbers, picture_size
-from rolloutstore.store.casting import checked_cast, numeric_dtype
-from rolloutstore.store.read.column_view import ColumnView, Places
+from rolloutstore.store.column_view import ColumnView, Places
 from rolloutstore.store.stats import Normalizer, Stats
 
 _KERNEL_OPERATIONS = {
@@ -55,11 +56,11 @@ class FormattedField(AnyField):
         fill: object = self.fill
         if not (fill == "edge" if isinstance(fill, str) else isinstance(fill, numbers.Real | np.bool_)):
             raise ArgumentError(f"fill must be a number or 'edge', not {self.fill!r}.")
-        if self.dtype is not None and numeric_dtype(self.dtype).kind != "f" and self._rescales:
+        if self.dtype is not None and numeric_dtype(self.dtype).kind != "f" and self.rescales:
             raise ArgumentError(f"scale and normalize need a float dtype, not {self.dtype}. Leave dtype out.")
 
     @property
-    def _rescales(self) -> bool:
+    def rescales(self) -> bool:
         return self.scale is not None or self.normalize is not None
 
 
@@ -93,11 +94,11 @@ class RowFormat:
             shape = pictures.resized_shape(column.shape, self._size)
             self._size, column = None if shape == column.shape else self._size, replace(column, shape=shape)
         self._name, self._column, self._scale = name, column, options.scale
-        default = DTYPES["float32"] if options._rescales else column.dtype
+        default = DTYPES["float32"] if options.rescales else column.dtype
         self.dtype = default if options.dtype is None else numeric_dtype(options.dtype)
         if column.is_text and self.dtype != column.dtype:
             raise ArgumentError(f"{self._name!r} is text, so it has no dtype, scale or normalize. Remove them.")
-        self._working = np.promote_types(self.dtype, np.float32) if options._rescales else self.dtype
+        self._working = np.promote_types(self.dtype, np.float32) if options.rescales else self.dtype
         self.shape, self._channels = self._arrange(options)
         self._center_and_spread = self._normalization(options.normalize)
         self._clip = getattr(options.normalize, "clip", None)

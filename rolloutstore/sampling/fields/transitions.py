@@ -8,18 +8,17 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import keep_whole_numbers, number_between
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.schema import DTYPES
-from rolloutstore.kernel.source import Indices
-from rolloutstore.sampling.fields.reader import FLOAT32, INT64, AnyField, Arrays, Cursor, Flags, Need, Outputs, Reader
+from rolloutstore.indices import Flags, Indices, expand_runs
+from rolloutstore.sampling.fields.field import FormattedReader
+from rolloutstore.sampling.fields.reader import FLOAT32, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField
-from rolloutstore.sampling.fields.rows import FormattedReader
-from rolloutstore.sampling.placement import UNBOUNDED, Geometry, Reach
-from rolloutstore.store.arguments import keep_whole_numbers, number_between
-from rolloutstore.store.read.column_view import ColumnView
-from rolloutstore.store.read.contents import Contents
-from rolloutstore.store.read.ids import expand_runs
-from rolloutstore.store.store import Store, contents_of
+from rolloutstore.sampling.placement import UNBOUNDED, Geometry, RowRange
+from rolloutstore.store.column_view import ColumnView
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 _SCANNED_STEPS = 1 << 16  # at once, unless one episode is longer
 _MAY_END = re.compile("done|termin", re.IGNORECASE)
@@ -44,7 +43,7 @@ class Next(FormattedField):
         keep_whole_numbers(self, n=1, offset=None, rows=1, optional=("offset", "rows"))
         super().__post_init__()
 
-    def _bind(self, store: Store, name: str, geometry: Geometry) -> Reader:
+    def bind(self, store: ReadOnlyStore, name: str, geometry: Geometry) -> Reader:
         return _NextReader(store, name, self, geometry)
 
 
@@ -72,7 +71,7 @@ class NStep(AnyField):
             raise ArgumentError(f"discount names a column, not {self.discount!r:.60}. The constant factor is gamma.")
         number_between("gamma", self.gamma, 0, 1)
 
-    def _bind(self, store: Store, name: str, geometry: Geometry) -> Reader:
+    def bind(self, store: ReadOnlyStore, name: str, geometry: Geometry) -> Reader:
         return (_ReturnReader if self.n is None else _NStepReader)(store, name, self)
 
 
@@ -87,18 +86,18 @@ def check_horizons(fields: Mapping[str, AnyField]) -> None:
             )
 
 
-def _reach(store: Store, field: Next | NStep) -> Reach:
+def _row_range(store: ReadOnlyStore, field: Next | NStep) -> RowRange:
     if field.offset is None and store.alignment == "action_first":
         raise ArgumentError(
             f"{type(field).__name__}({field.column!r}) needs an offset: the store is action_first, so row t has the "
             "action and reward that led to its observation. For what follows observation t, use "
             "Field('action', offset=1), NStep(..., offset=1) and Next(..., offset=0)."
         )
-    return Reach(field.offset or 0, field.rows, 1, extra=0)
+    return RowRange(field.offset or 0, field.rows, 1, extra=0)
 
 
-def _one_a_step(contents: Contents, name: str, purpose: str, kind: str) -> ColumnView:
-    view = contents.column(name)
+def _one_a_step(snapshot: Snapshot, name: str, purpose: str, kind: str) -> ColumnView:
+    view = snapshot.column(name)
     if view.column.is_text or np.prod(view.column.shape) != 1:
         raise ArgumentError(f"{name!r} is {view.column}. {purpose} needs a column with one {kind} a step.")
     return view
@@ -107,13 +106,13 @@ def _one_a_step(contents: Contents, name: str, purpose: str, kind: str) -> Colum
 class _Terminations:
     """Which steps terminate, by the named or the usual column. Without one, none does."""
 
-    def __init__(self, store: Store, name: str | Literal[False] | None) -> None:
+    def __init__(self, store: ReadOnlyStore, name: str | Literal[False] | None) -> None:
         if name is None:
             name = next((usual for usual in ("terminated", "is_terminal") if usual in store.schema), None)
         self.is_unknown = name is None
         self.candidates = [name for name, c in store.schema.items() if _MAY_END.search(name) and np.prod(c.shape) == 1]
-        self._contents = contents_of(store)
-        self.view = view = _one_a_step(self._contents, name, "Termination", "flag") if name else None
+        self._snapshot = snapshot_of(store)
+        self.view = view = _one_a_step(self._snapshot, name, "Termination", "flag") if name else None
         # With a final row, `is_terminal` describes observations, so a step's flag is in the row after it.
         self._shift = int(view is not None and view.column.final and name == "is_terminal")
 
@@ -134,7 +133,7 @@ class _Terminations:
 
     def check(self) -> None:
         if self.view and self.view.column.dtype != bool:
-            for piece in self.view.scan(self._contents.lengths * self.view.present):
+            for piece in self.view.scan(self._snapshot.lengths * self.view.present):
                 if len(others := piece[(piece != 0) & (piece != 1)]):
                     raise ArgumentError(
                         f"{self.view.name!r} holds {others[0]}. Termination needs flags: bool, or 0 and 1."
@@ -142,21 +141,21 @@ class _Terminations:
 
 
 class _NextReader(FormattedReader):
-    reach: Reach
+    row_range: RowRange
 
-    def __init__(self, store: Store, name: str, field: Next, geometry: Geometry) -> None:
+    def __init__(self, store: ReadOnlyStore, name: str, field: Next, geometry: Geometry) -> None:
         super().__init__(store, name, field.column, field)
-        self.reach, self._n, self._geometry = _reach(store, field), field.n, geometry
-        self._lengths, self._stored_next = contents_of(store).lengths, None
+        self.row_range, self._n, self._geometry = _row_range(store, field), field.n, geometry
+        self._lengths, self._stored_next = snapshot_of(store).lengths, None
         column, stored = self._view.column, f"next_{field.column}"
         if not column.final and stored in store.schema:
-            self._stored_next, self.columns = contents_of(store).column(stored), (field.column, stored)
+            self._stored_next, self.columns = snapshot_of(store).column(stored), (field.column, stored)
             if (self._stored_next.column.dtype, self._stored_next.column.shape) != (column.dtype, column.shape):
                 raise ArgumentError(f"{stored!r} and {field.column!r} differ in dtype or shape. Use Field({stored!r}).")
         self._has_last = column.final or self._stored_next is not None
         if not self._has_last and store.alignment == "action_first":
             # The last row is the final observation, and no step follows it.
-            self._has_last, self.reach = True, self.reach._replace(extra=-1)
+            self._has_last, self.row_range = True, self.row_range._replace(extra=-1)
         self._terminations = _Terminations(store, field.terminated or False if self._has_last else field.terminated)
         if self._terminations.is_unknown and self._terminations.candidates:  # or every last step would be left out
             self._terminations.refuse_to_guess("Next")
@@ -177,11 +176,11 @@ class _NextReader(FormattedReader):
                 f"Next needs the final observation of {lacking.sum()} episodes that lack it, and joined windows "
                 "cannot leave their ends out. Use join=False, or Field(..., offset=1) together with `_first`."
             )
-        whole = geometry.length is None and self.reach.rows is None
-        return np.where(lacking, -1 if whole else last - self._n - self.reach.last(geometry.span), UNBOUNDED)
+        whole = geometry.length is None and self.row_range.rows is None
+        return np.where(lacking, -1 if whole else last - self._n - self.row_range.last(geometry.span), UNBOUNDED)
 
     def needs(self, cursor: Cursor) -> Iterable[Need]:
-        episodes, first, last = cursor.extents(self.reach)
+        episodes, first, last = cursor.extents(self.row_range)
         ahead = self._n - (self._stored_next is not None)
         yield self._stored_next or self._view, episodes, first + ahead - self._back.max(), last + ahead
 
@@ -189,18 +188,20 @@ class _NextReader(FormattedReader):
         target, is_edge = out[self._name], self._field.fill == "edge"
         if cursor.is_simple and self._n == 1 and self._has_last and not self._field.stack:
             view = self._stored_next or self._view
-            self._gather(view, cursor.places(view, self.reach.offset + (view is self._view)), target.shape[1], target)
+            self._gather(
+                view, cursor.places(view, self.row_range.offset + (view is self._view)), target.shape[1], target
+            )
             return
-        episodes, t, lengths = steps = cursor.steps(*self.reach.grid)
-        last = lengths - 1 if is_edge and not self._has_last else lengths + self.reach.extra
+        episodes, t, lengths = steps = cursor.steps(*self.row_range.grid)
+        last = lengths - 1 if is_edge and not self._has_last else lengths + self.row_range.extra
         ahead = np.minimum(np.clip(t, 0, lengths - 1) + self._n, last)
-        exist = (steps.exist(self.reach.extra) | is_edge) & (ahead < lengths + self._has_last)
+        exist = (steps.exist(self.row_range.extra) | is_edge) & (ahead < lengths + self._has_last)
         episodes, rows = episodes[..., None], self._stacked(ahead)
         if self._stored_next is None:
             self._read(self._view, episodes, rows, exist[..., None], target)
         else:
             self._read(self._stored_next, episodes, rows - 1, exist[..., None] & (rows > 0), target)
-            if (early := exist[..., None] & (rows <= 0)).any():  # a stack reaches back past the first next_obs
+            if (early := exist[..., None] & (rows <= 0)).any():  # a stack goes back past the first next_obs
                 patch = np.empty((int(early.sum()), *self._format.shape), target.dtype)
                 self._read(self._view, np.broadcast_to(episodes, rows.shape)[early], rows[early], None, patch)
                 target[early] = patch
@@ -209,15 +210,15 @@ class _NextReader(FormattedReader):
 
 
 class _NStepReader(Reader):
-    reach: Reach
+    row_range: RowRange
 
-    def __init__(self, store: Store, name: str, field: NStep) -> None:
-        self._name, self.reach, contents = name, _reach(store, field), contents_of(store)
+    def __init__(self, store: ReadOnlyStore, name: str, field: NStep) -> None:
+        self._name, self.row_range, snapshot = name, _row_range(store, field), snapshot_of(store)
         self._n, self._gamma = field.n or UNBOUNDED, float(field.gamma)
         self._discounts = (
-            None if field.discount is None else _one_a_step(contents, field.discount, "A discount", "number")
+            None if field.discount is None else _one_a_step(snapshot, field.discount, "A discount", "number")
         )
-        self._rewards, self._terminations = contents.column(field.column), _Terminations(store, field.terminated)
+        self._rewards, self._terminations = snapshot.column(field.column), _Terminations(store, field.terminated)
         flags = self._terminations.view
         if self._rewards.column.is_text:
             raise ArgumentError(f"{field.column!r} is text. NStep sums a numeric column.")
@@ -229,14 +230,14 @@ class _NStepReader(Reader):
             self.columns += (flags.name,)
         # One reward a step has the shape of the discount, or their sum would broadcast.
         self._shape = self._rewards.column.shape if np.prod(self._rewards.column.shape) > 1 else ()
-        self._powers = self._gamma ** np.arange(min(self._n, int(contents.lengths.max(initial=1))) + 1)
+        self._powers = self._gamma ** np.arange(min(self._n, int(snapshot.lengths.max(initial=1))) + 1)
         self._dtype = DTYPES["float64"] if self._rewards.column.dtype == np.float64 else FLOAT32
 
     def check(self) -> None:
         self._terminations.check()
 
     def outputs(self, span: int) -> Outputs:
-        rows = self.reach.rows or span
+        rows = self.row_range.rows or span
         return {
             self._name: ((rows, *self._shape), self._dtype),
             f"{self._name}/steps": ((rows,), INT64),
@@ -244,12 +245,12 @@ class _NStepReader(Reader):
         }
 
     def needs(self, cursor: Cursor) -> Iterable[Need]:
-        episodes, first, last = cursor.extents(self.reach)
+        episodes, first, last = cursor.extents(self.row_range)
         views = filter(None, (self._rewards, self._discounts, self._terminations.view))
         return [(view, episodes, first, last + self._n) for view in views]
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
-        episodes, t, lengths = steps = cursor.steps(*self.reach.grid)
+        episodes, t, lengths = steps = cursor.steps(*self.row_range.grid)
         taken = np.minimum(self._n, lengths - t) * steps.exist()
         total, kept = np.zeros(out[self._name].shape), (taken > 0).astype(np.float64)
         for k, power in enumerate(self._powers[: taken.max()]):
@@ -271,7 +272,7 @@ class _ReturnReader(_NStepReader):
     """Sums to the end. Each episode is summed once from its earliest step wanted, however many rows lie in it."""
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
-        episodes, t, _ = steps = cursor.steps(*self.reach.grid)
+        episodes, t, _ = steps = cursor.steps(*self.row_range.grid)
         exist = steps.exist()
         distinct, owners = np.unique(np.broadcast_to(episodes, t.shape)[exist], return_inverse=True)
         t, firsts = t[exist], cursor.lengths[distinct]
@@ -303,10 +304,10 @@ class _ReturnReader(_NStepReader):
         factors[ends], ends[np.cumsum(counts) - 1] = 0, True
         stops = np.flatnonzero(ends) + 1
         taken = np.repeat(stops, np.diff(stops, prepend=0)) - np.arange(len(t))
-        for reach in (2**power for power in range(int(taken.max() - 1).bit_length())):
-            goes_on = taken[:-reach] > reach
-            total[:-reach] += _times(np.where(goes_on, factors[:-reach], 0), total[reach:])
-            factors[:-reach] *= np.where(goes_on, factors[reach:], 1)
+        for covered in (2**power for power in range(int(taken.max() - 1).bit_length())):
+            goes_on = taken[:-covered] > covered
+            total[:-covered] += _times(np.where(goes_on, factors[:-covered], 0), total[covered:])
+            factors[:-covered] *= np.where(goes_on, factors[covered:], 1)
         return [total, taken, factors]
 
 

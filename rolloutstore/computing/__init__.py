@@ -1,0 +1,1 @@
+"""`add_columns`: runs a user's function over a store, and keeps its results."""

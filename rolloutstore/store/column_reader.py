@@ -1,0 +1,233 @@
+"""Reads one column across the segments of a snapshot, and follows rows that compaction has moved."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutstore import pictures
+from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColumnError
+from rolloutstore.format.files import BadFileError, DamageError
+from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
+from rolloutstore.format.segment import Location, describe_ids
+from rolloutstore.format.storage import ColumnWriter, ResizedStorage, Storage, bad_file
+from rolloutstore.indices import Indices
+from rolloutstore.kernel.gather import SourceTable
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source
+from rolloutstore.media.encoded import EncodedRows
+
+if TYPE_CHECKING:
+    from rolloutstore.store.snapshot import Snapshot
+
+_T = TypeVar("_T")
+# Above this, a read first checks that the files are as large as the manifest says, and then asks for memory.
+_TRUSTED_BYTES = 1 << 26
+
+
+class SlotError(Exception):
+    """A slot's file cannot be read. That is damage, unless the store has moved on."""
+
+    def __init__(self, slot: int, damage: DamageError) -> None:
+        self.slot, self.damage = slot, damage
+
+
+class SlotStorage(NamedTuple):
+    """A Storage outside the kernel, whose failures name their slot."""
+
+    storage: Storage
+    slot: int
+    failure: Callable[[int, BadFileError], SlotError]
+
+    def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
+        try:
+            return self.storage.gather(rows, count, out, runs, conversion)
+        except BadFileError as error:
+            raise self.failure(self.slot, error) from None
+
+
+class ColumnReader:
+    """A slot is a segment's position in the snapshot, which has all the episodes of its store."""
+
+    def __init__(self, snapshot: "Snapshot", name: str, size: pictures.Size | None = None) -> None:
+        self.name, self._stored, self._size = name, snapshot.schema.column(name), size
+        self.column = (
+            replace(self._stored, shape=pictures.resized_shape(self._stored.shape, size)) if size else self._stored
+        )
+        self._resized: dict[pictures.Size, ColumnReader] = {}
+        self.snapshot = snapshot
+        # Once files have gone: which slots' files, and a reader of a later snapshot that has their episodes.
+        self._moved = np.zeros(len(snapshot.entries), bool)
+        self._successor: ColumnReader | None = None
+        # Weak, so that dropping a snapshot unmaps its files at once and frees those that were deleted.
+        reader = self._weak = weakref.proxy(self)
+        self._table = SourceTable(len(snapshot.entries), self.column.row_bytes, lambda slot: reader.load(slot))
+
+    def resized(self, size: pictures.Size | None) -> "ColumnReader":
+        """A reader of the same pictures at this size."""
+        if size is not None and size not in self._resized:
+            self._resized[size] = type(self)(self.snapshot, self.name, size)
+        return self if size is None else self._resized[size]
+
+    def read(self, slots: Indices, rows: Indices, count: int = 1) -> NDArray[Any]:
+        """A run of `count` rows from each of `rows`, as [*rows.shape, count, *row]. Negative rows give zeros."""
+        if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES:
+            used = np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist()
+            list(self.snapshot.files.each(self._open_unless_moved, used))
+        out = np.empty((*rows.shape, count, *self.column.shape), self.column.dtype)
+        self.gather(slots, rows, count, out)
+        return out
+
+    def gather(
+        self,
+        slots: Indices,
+        rows: Indices,
+        count: int,
+        out: NDArray[Any],
+        conversion: Conversion = COPY,
+        revisit: int = 0,
+    ) -> int:
+        """As SourceTable.gather. `slots` is broadcast against `rows`, and no run leaves its episode."""
+        if slots.shape != rows.shape:
+            slots = np.broadcast_to(slots, rows.shape)
+        slots, rows = np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(rows, np.int64)
+        while True:
+            successor = self._successor
+            moved = None if successor is None else self._moved[slots] & (rows >= 0)
+            own = rows if moved is None else np.where(moved, SKIP, rows)
+            try:
+                decoded = self._gather_own(slots, own, count, out, conversion, revisit)
+                break
+            except GatherError as error:
+                self._follow(self.failure(error.slot, bad_file(error)))
+            except SlotError as error:
+                self._follow(error)
+        if moved is not None and moved.any():
+            successor, new_slots, new_rows = self._successor, np.zeros_like(slots), np.full_like(rows, SKIP)
+            assert successor is not None
+            new_slots[moved], new_rows[moved] = self._relocate(successor, slots[moved], rows[moved])
+            decoded += successor.gather(new_slots, new_rows, count, out, conversion, revisit)
+        return decoded
+
+    def copy_to(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
+        """As Storage.copy_to, for consecutive episodes of one slot."""
+        try:
+            if not self._moved[slot]:
+                self._copy_own(writer, slot, bounds)
+        except SlotError as error:
+            self._follow(error)
+        if self._moved[slot] and (successor := self._successor):
+            slots, rows = self._relocate(successor, np.full(len(bounds) - 1, slot), bounds[:-1])
+            for new_slot, row, count in zip(slots.tolist(), rows, np.diff(bounds), strict=True):
+                successor.copy_to(writer, new_slot, np.array([row, row + count]))
+
+    def encoded(self, slot: int, start: int, stop: int) -> EncodedRows | None:
+        """As Storage.encoded, for rows of one episode."""
+        try:
+            if not self._moved[slot]:
+                return self._with_storage(slot, lambda storage: storage.encoded(start, stop))
+        except SlotError as error:
+            self._follow(error)
+        assert self._successor is not None
+        slots, rows = self._relocate(self._successor, np.array([slot]), np.array([start]))
+        return self._successor.encoded(int(slots[0]), int(rows[0]), int(rows[0]) + stop - start)
+
+    def _gather_own(
+        self, slots: Indices, rows: Indices, count: int, out: NDArray[Any], conversion: Conversion, revisit: int
+    ) -> int:
+        return self._table.gather(slots, rows, count, out, conversion, revisit)
+
+    def _copy_own(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
+        """After a SlotError, the writer is as it was."""
+        self._with_storage(slot, lambda storage: storage.copy_to(writer, bounds))
+
+    def _with_storage(self, slot: int, action: Callable[[Storage], _T]) -> _T:
+        storage = self._storage(slot)
+        with self.snapshot.segments[slot].reading(self._location(slot).file):
+            return action(storage)
+
+    def _open_unless_moved(self, slot: int) -> None:
+        try:
+            if not self._moved[slot]:
+                self._with_storage(slot, lambda storage: None)
+        except SlotError as error:
+            self._follow(error)
+
+    def _location(self, slot: int) -> Location:
+        entry = self.snapshot.entries[slot]
+        if self.name not in entry.columns:
+            raise UnknownColumnError(
+                f"The added column {self.name!r} is missing from {describe_ids(entry.id_span)}. "
+                "Run add_columns again to fill it in, then refresh()."
+            )
+        return entry.columns[self.name]
+
+    def _storage(self, slot: int) -> Storage:
+        self._location(slot)
+        try:
+            storage = self.snapshot.segments[slot].storage(self.snapshot.entries[slot], self.name, self._stored)
+        except DamageError as damage:
+            raise SlotError(slot, damage) from None
+        return ResizedStorage(storage, self.name, self.column, self._size) if self._size else storage
+
+    def load(self, slot: int) -> Source | SlotStorage:
+        storage, reader = self._storage(slot), self._weak
+        self.snapshot.segments[slot].drop_when_closed(self._table, slot)
+        return storage.source or SlotStorage(storage, slot, lambda slot, error: reader.failure(slot, error))
+
+    def failure(self, slot: int, error: BadFileError) -> SlotError:
+        return SlotError(slot, self.snapshot.segments[slot].damaged(self._location(slot).file, error))
+
+    def _follow(self, failure: SlotError) -> None:
+        """Has the slot's rows read from the latest snapshot from now on, or raises why they cannot be."""
+        entry = self.snapshot.entries[failure.slot]
+        try:
+            latest = read_manifest(self.snapshot.files)
+        except CorruptStoreError:
+            raise failure.damage from None
+        file, now = entry.columns[self.name].file, latest.segment_like(entry)
+        if latest.uuid == self.snapshot.manifest.uuid and now and now.files.get(file) == entry.files[file]:
+            raise failure.damage from None
+        self._check_unchanged(latest)
+        if now or latest.generation <= self.snapshot.manifest.generation:
+            raise StaleStoreError(
+                f"{self.snapshot.files.describe()!r} was put back to an earlier state after this snapshot was taken. "
+                "Open it again."
+            ) from None
+        if any(evicted.name == entry.name for evicted in latest.evicted):
+            raise self._gone(failure.slot)
+        if self._successor is None or self._successor.snapshot.manifest.generation < latest.generation:
+            later = self.snapshot.later(latest, evicted=True)
+            self._check_unchanged(later.manifest)
+            self._successor = later.reader(self.name).resized(self._size)
+        self._moved[failure.slot] = True
+
+    def _check_unchanged(self, latest: Manifest) -> None:
+        snapshot, name = self.snapshot, self.name
+        check_same_store(latest, snapshot.uuid, snapshot.files.describe())
+        if name not in latest.schema.columns or latest.schema.revision(name) != snapshot.schema.revision(name):
+            raise StaleStoreError(
+                f"The column {name!r} was edited, replaced or dropped after this snapshot was taken. Call refresh()."
+            ) from None
+
+    def _relocate(self, successor: "ColumnReader", slots: Indices, rows: Indices) -> tuple[Indices, Indices]:
+        """The same rows of the same episodes in a later snapshot."""
+        old, new, history = self.snapshot, successor.snapshot, self.column.history
+        starts = old.first_rows(self.column)
+        stride = int(rows.max()) + int(starts.max()) + 1
+        here = np.searchsorted(old.slots * stride + starts - history, slots * stride + rows, "right") - 1
+        there = np.searchsorted(new.ids, old.ids[here])
+        is_gone = np.append(new.ids, -1)[there] != old.ids[here]
+        is_gone |= np.append(new.lengths, -1)[there] != old.lengths[here]
+        if is_gone.any():
+            raise self._gone(int(slots[is_gone][0]))
+        return new.slots[there], rows - starts[here] + new.first_rows(self.column)[there]
+
+    def _gone(self, slot: int) -> StaleStoreError:
+        ids = describe_ids(self.snapshot.entries[slot].id_span)
+        return StaleStoreError(
+            f"The rows asked for, among {ids}, were evicted, deleted or set "
+            "aside after this snapshot was taken, and their files are gone. Call refresh() more often."
+        )

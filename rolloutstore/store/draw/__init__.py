@@ -1,1 +1,0 @@
-"""Rows as pictures, lines and text, for notebooks, `render` and the viewer."""

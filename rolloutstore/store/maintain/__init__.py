@@ -1,1 +1,0 @@
-"""Jobs on a store that exists: checking, repairing, rewriting and adding columns."""

@@ -1,1 +1,0 @@
-"""Snapshots of a store, and the rows in them."""

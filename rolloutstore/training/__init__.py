@@ -1,1 +1,0 @@
-"""The Pool, which holds torch tensors."""

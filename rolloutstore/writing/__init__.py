@@ -1,0 +1,1 @@
+"""Every way to change a store. Each goes through `transaction`."""

@@ -1,0 +1,280 @@
+"""Copies stored episodes into a new segment, column by column. Compaction, repair, saving and merging share it."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutstore import pictures
+from rolloutstore.format.codec_choice import CodecChoice, automatic, encoding_of, has_encoded_frames
+from rolloutstore.format.codecs.cameras import VIDEO
+from rolloutstore.format.codecs.chunks import AUTO
+from rolloutstore.format.codecs.parts import PARTS
+from rolloutstore.format.codecs.table import ARROW
+from rolloutstore.format.disk import FileEntry
+from rolloutstore.format.manifest import Manifest
+from rolloutstore.format.schema import Column, Schema, extra_rows
+from rolloutstore.format.segment import Location, SegmentEntry, gaps_of
+from rolloutstore.format.storage import ColumnWriter, Encoding, Written, slices
+from rolloutstore.indices import Indices
+from rolloutstore.media.encode import encode_exactly
+from rolloutstore.media.encoded import EncodedRows
+from rolloutstore.media.video import VideoRows
+from rolloutstore.pictures import Size
+from rolloutstore.store.episode_table import large_integers
+from rolloutstore.store.open_segment import OpenSegment
+from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.writing.new_segment import ColumnFiles, StagedSegment, finish_segment, writing
+
+_KEEPING = Encoding(AUTO, {}, True)  # unlike Arrow, it keeps even the smallest frames encoded
+_LOSSY_RATIO = 16  # about what JPEG makes of camera frames
+
+
+def rewrite(
+    episodes: Snapshot,
+    names: Collection[str],
+    directory: Path,
+    *,
+    choice: CodecChoice | None = None,
+    sizes: Mapping[str, Size] | None = None,
+    keep_ids: bool = True,
+    drops_hidden_frames: bool = False,
+) -> StagedSegment:
+    """Each column keeps its codec, unless `choice` names another or `sizes` has a new size for its pictures.
+
+    With `drops_hidden_frames`, videos lose the frames that these episodes need only for decoding their own.
+    """
+    stored = {name: episodes.schema.columns[name] for name in names}
+    sizes = sizes or {}
+    columns = {name: resized_column(column, sizes.get(name)) for name, column in stored.items()}
+    entries = [entry for entry, _ in episodes.by_segment()]
+    encodings = {
+        name: (choice and choice.named_for(name, column))
+        or kept_encoding([entry.columns[name] for entry in entries], name, column, has_new_rows=column != stored[name])
+        for name, column in columns.items()
+    }
+    with writing(directory):
+        files = ColumnFiles(directory, columns, encodings)
+        for name, writer in files.writers.items():
+            if columns[name] != stored[name]:
+                episodes.column(name).copy_to(_Resizing(writer, name, sizes[name]))
+            elif drops_hidden_frames and any(may_hold_video(entry.columns[name]) for entry in entries):
+                for run in consecutive_runs(episodes):
+                    run.column(name).copy_to(_WithoutHiddenFrames(writer))
+            else:
+                episodes.column(name).copy_to(writer)
+    table = episodes.stored_table().drop_columns("id")
+    arrays = {name: table[name].combine_chunks() for name in table.schema.names if table[name].null_count < len(table)}
+    values = episodes.schema.values
+    staged = finish_segment(files, arrays, Schema(columns, values, large_integers=large_integers(table, values)))
+    entry = staged.entry.changed(gaps=gaps_of(episodes.ids) if keep_ids else "")
+    for name in (*columns, *values):
+        if (marked := episodes.marked_missing(name)) is not None:
+            entry = entry.with_missing(name, marked)
+    return replace(staged, entry=entry)
+
+
+def consecutive_runs(episodes: Snapshot) -> list[Snapshot]:
+    """Episodes that followed each other in their video, as far as their ids tell."""
+    is_cut = (np.diff(episodes.ids) != 1) | episodes.manifest.reordered
+    runs = np.split(np.arange(len(episodes)), np.flatnonzero(is_cut) + 1)
+    return [episodes.take(run) for run in runs]
+
+
+def has_lost_frames(manifest: Manifest) -> bool:
+    """Whether episodes have left the store or were updated, so that their neighbours' videos may have their frames."""
+    videos = {name for entry in manifest.segments for name, at in entry.columns.items() if may_hold_video(at)}
+    return bool(videos) and (manifest.episodes < manifest.next_id or not videos.isdisjoint(manifest.schema.edited))
+
+
+def may_hold_video(location: Location) -> bool:
+    return location.codec in (VIDEO.name, PARTS.name)
+
+
+class ColumnPatch:
+    """New files for some columns of a segment that exists. In order, each episode keeps its rows or gets new ones.
+
+    `stored_as` has the columns' names in the segment, where those differ.
+    """
+
+    def __init__(
+        self,
+        segment: OpenSegment,
+        entry: SegmentEntry,
+        columns: Mapping[str, Column],
+        choice: CodecChoice,
+        directory: Path,
+        *,
+        stored_as: Mapping[str, str] | None = None,
+        drops_hidden_frames: bool = False,
+    ) -> None:
+        self.directory, self._segment, self._entry, self._columns = directory, segment, entry, columns
+        self._keys, self._drops_hidden_frames = stored_as or {name: name for name in columns}, drops_hidden_frames
+        self._steps_before = segment.bounds
+        self._old: dict[str, Encoding] = {}
+        self._new: dict[str, Encoding] = {}
+        for name, column in columns.items():
+            self._old[name], self._new[name] = _patch_encodings(
+                entry.columns.get(self._keys[name]), name, column, choice
+            )
+        with writing(directory):
+            self._files = ColumnFiles(directory, columns, self._old, joining=True)
+
+    def new_rows(self, name: str) -> ColumnWriter:
+        """Where the rows of the next episodes go."""
+        self._files.switch(name, self._new[name])
+        return self._files.writers[name]
+
+    def keep(self, name: str, first: int, stop: int) -> None:
+        """The episodes of these ranks. If the segment lacks the column, they get blank rows."""
+        if first < stop:
+            self._keep_rows(name, self._bounds(name, first, stop))
+
+    def keep_history(self, name: str, rank: int) -> None:
+        if history := self._columns[name].history:
+            self._keep_rows(name, self._bounds(name, rank, rank) + np.array([0, history]))
+
+    def finish(self) -> tuple[dict[str, Location], dict[str, FileEntry]]:
+        """The new locations, by the columns' names in the segment, and their files."""
+        with writing(self.directory):
+            locations, files = self._files.finish()
+        return {self._keys[name]: location for name, location in locations.items()}, files
+
+    def _bounds(self, name: str, first: int, stop: int) -> Indices:
+        return self._steps_before[first : stop + 1] + np.arange(first, stop + 1) * extra_rows(self._columns[name])
+
+    def _keep_rows(self, name: str, bounds: Indices) -> None:
+        column, key, writer = self._columns[name], self._keys[name], self._files.writers[name]
+        self._files.switch(name, self._old[name])
+        with writing(self.directory):
+            if key in self._entry.columns:
+                with self._segment.reading(self._entry.columns[key].file):
+                    target = _WithoutHiddenFrames(writer) if self._drops_hidden_frames else writer
+                    self._segment.storage(self._entry, key, column).copy_to(target, bounds)
+                return
+            writer.announce(np.diff(bounds))
+            for part in slices(int(bounds[-1] - bounds[0]), column.row_bytes):
+                writer.append(
+                    np.full((part.stop - part.start, *column.shape), "" if column.is_text else 0, column.dtype)
+                )
+
+
+def resized_column(column: Column, size: Size | None) -> Column:
+    return column if size is None else replace(column, shape=pictures.resized_shape(column.shape, size))
+
+
+def kept_encoding(locations: Sequence[Location], name: str, column: Column, *, has_new_rows: bool) -> Encoding:
+    """The lossless codec that the locations have in common, or else "auto", which keeps encoded frames as they are."""
+    if any(map(has_encoded_frames, locations)):
+        return _KEEPING
+    first = encoding_of(locations[0])
+    if any((location.codec, location.settings) != (first.codec.name, first.settings) for location in locations):
+        return automatic(column)
+    if has_new_rows and not first.codec.suits(name, column):
+        return automatic(column)
+    return first._replace(automatic=all(location.automatic for location in locations))
+
+
+def _patch_encodings(
+    location: Location | None, name: str, column: Column, choice: CodecChoice
+) -> tuple[Encoding, Encoding]:
+    """For the episodes that stay, which must lose nothing and keep their frames, and for those that get new rows."""
+    if location is None:
+        return choice.encoding_for(name, column), choice.encoding_for(name, column)
+    kept = kept_encoding([location], name, column, has_new_rows=True)
+    new = choice.named_for(name, column) or kept
+    if not (new.codec.is_lossy or has_encoded_frames(location)):
+        return new, new
+    return _KEEPING if kept.codec is ARROW else kept, new
+
+
+def stored_alike(first: SegmentEntry, second: SegmentEntry, *, exactly: bool) -> bool:
+    """Whether one segment can hold both without a change of codec, or else with none but what "auto" chose."""
+
+    def alike(a: Location, b: Location) -> bool:
+        if (a.codec, a.settings) == (b.codec, b.settings):
+            return True
+        return not exactly and a.automatic and b.automatic and {a.codec, b.codec} == {"lz4", "raw"}
+
+    columns = first.columns
+    return columns.keys() == second.columns.keys() and all(alike(columns[n], second.columns[n]) for n in columns)
+
+
+def working_bytes(entry: SegmentEntry, schema: Schema, choice: CodecChoice | None = None) -> int:
+    """What the segment's episodes count towards a segment's size, also once they are stored under `choice`.
+
+    That is their decoded rows, but text, values, JPEG and video as they are stored.
+    """
+    texts = {location.file for name, location in entry.columns.items() if schema.columns[name].is_text}
+    total = sum(entry.files[file].size for file in {entry.table, *texts})
+    for name, location in entry.columns.items():
+        column = schema.columns[name]
+        named = choice.named_for(name, column) if choice else None
+        is_lossy = named is not None and named.codec.is_lossy
+        if has_encoded_frames(location) and (named is None or named.automatic or is_lossy):
+            total += sum(entry.files[file].size for file in entry.files_of(name))
+        elif location.file not in texts:
+            total += entry.rows(column) * column.row_bytes // (_LOSSY_RATIO if is_lossy else 1)
+    return total * entry.live_steps // entry.steps
+
+
+class _Passing(ColumnWriter):
+    """Stands before another writer, to change rows on their way."""
+
+    def __init__(self, writer: ColumnWriter) -> None:
+        self._writer = writer
+
+    def announce(self, counts: Indices) -> None:
+        self._writer.announce(counts)
+
+    def append(self, rows: NDArray[Any]) -> None:
+        self._writer.append(rows)
+
+    def mark(self) -> Any:
+        return self._writer.mark()
+
+    def roll_back(self, mark: Any) -> None:
+        self._writer.roll_back(mark)
+
+    def finish(self) -> Written:
+        return self._writer.finish()
+
+
+class _Resizing(_Passing):
+    def __init__(self, writer: ColumnWriter, name: str, size: Size) -> None:
+        super().__init__(writer)
+        self._name, self._size = name, size
+
+    def append(self, rows: NDArray[Any]) -> None:
+        self._writer.append(pictures.resized_column(self._name, rows, self._size))
+
+
+class _WithoutHiddenFrames(_Passing):
+    """The frames at a run's ends that depend on frames outside it are encoded anew, without loss."""
+
+    def takes(self, rows: EncodedRows) -> bool:
+        return self._writer.takes(rows)
+
+    def append_encoded(self, rows: EncodedRows) -> None:
+        if not isinstance(rows, VideoRows):
+            self._writer.append_encoded(rows)
+            return
+        start, stop = rows.independent_part()
+        self._append_exactly(rows.span(0, start))
+        if start < stop:
+            self._writer.append_encoded(rows.span(start, stop))
+        self._append_exactly(rows.span(stop, len(rows)))
+
+    def _append_exactly(self, rows: VideoRows) -> None:
+        if not len(rows):
+            return
+        if (clip := encode_exactly([rows])) is not None:
+            self._writer.append_encoded(clip)
+            return
+        self.announce(np.array([len(rows)]))
+        for part in slices(len(rows), math.prod(rows.shape[1:])):
+            self.append(rows[part])
