@@ -33,6 +33,8 @@ from .sampling.fields import Goal as Goal
 from .sampling.fields import Latent as Latent
 from .sampling.fields import Next as Next
 from .sampling.fields import NStep as NStep
+from .sampling.fields.poses import Pose as Pose
+from .sampling.fields.relative import Relative as Relative
 from .sampling.lanes import Lanes as Lanes
 from .sampling.prioritized import Prioritized as Prioritized
 from .sampling.samplers import Sequential as Sequential

@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from functools import reduce
 from operator import or_
@@ -15,9 +16,9 @@ from numpy.typing import DTypeLike
 from tqdm import tqdm
 from typing_extensions import Self
 
-from rolloutstore.arguments import integers, listed, number_between, plain_json, whole_number
+from rolloutstore.arguments import integers, listed, number_between, plain_json
 from rolloutstore.computing.job import ColumnJob
-from rolloutstore.computing.user_function import EpisodeFunction, RowFunction, UserFunction
+from rolloutstore.computing.user_function import user_function
 from rolloutstore.errors import (
     ArgumentError,
     PathNotFoundError,
@@ -33,6 +34,7 @@ from rolloutstore.remote.files import CACHE_BYTES, files_of
 from rolloutstore.store.snapshot import latest_snapshot
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of, splits_of
 from rolloutstore.urls import read_only, store_root
+from rolloutstore.workers import chosen_workers
 from rolloutstore.writing import compaction, edits
 from rolloutstore.writing.copy import copy_episodes
 from rolloutstore.writing.episode_input import flatten
@@ -60,6 +62,9 @@ class Store(ReadOnlyStore):
         progress: bool = True,
         per: str = "step",
         per_episode: Sequence[str] = (),
+        ragged: str | Sequence[str] = (),
+        executor: Executor | None = None,
+        scheduler: str | None = None,
     ) -> Self:
         """Stores `function(*inputs)` for every row of the whole store, and returns this view refreshed.
 
@@ -72,18 +77,14 @@ class Store(ReadOnlyStore):
         New columns appear once they are complete. The same call resumes after a kill, and fills episodes
         added since. It raises if the stored rows came from another function, unless `replace` is True
         (compute all again) or False (keep them).
+
+        `executor` or a Dask `scheduler` spreads the segments over many cores or machines, as in `convert`.
         """
-        arguments = (function, inputs, outputs, dtype, device)
-        caller: UserFunction
-        if per == "episode":
-            caller = EpisodeFunction(*arguments, per_episode=per_episode)
-        elif per == "step" and not per_episode:
-            caller = RowFunction(*arguments, batch_size=whole_number("batch_size", batch_size, 1))
-        else:
-            raise ArgumentError(f"per must be 'step' or 'episode', and per_episode needs the latter, not {per!r}.")
+        caller = user_function(per, batch_size, per_episode, function, inputs, outputs, dtype, device, ragged)
         if replace:
             self._refuse_view("add_columns(replace=True)")
-        ColumnJob(self._root(), self._snapshot.uuid, caller, CodecChoice(codec), replace).run(progress)
+        with caller.running(), chosen_workers(None if executor or scheduler else 1, executor, scheduler) as workers:
+            ColumnJob(self._root(), self._snapshot.uuid, caller, CodecChoice(codec), replace).run(workers, progress)
         return self._edited()
 
     def drop_columns(self, names: str | Sequence[str]) -> Self:

@@ -1,6 +1,7 @@
 """What needs torch: tensors on a device, and running a module on NumPy rows. Import it only where it is used."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -66,7 +67,11 @@ class TorchOutput:
             return (
                 pinned.to(self._device, non_blocking=True) for pinned in array.base.view(-1, *shape, *array.shape[1:])
             )
-        grouped = (array,) if shape == (len(array),) else array.reshape(-1, *shape, *array.shape[1:])
+        grouped = (
+            (array,)
+            if shape == (len(array),)
+            else array.reshape(len(array) // math.prod(shape), *shape, *array.shape[1:])
+        )
         if array.dtype.hasobject:
             return map(as_tensor, grouped)
         _check_dtype(array.dtype)
@@ -86,37 +91,40 @@ class TorchOutput:
         return torch.from_numpy(state) if isinstance(state, np.ndarray) else state
 
 
-def on_arrays(function: Callable[..., Any], device: str | int | torch.device | None) -> Callable[..., Any]:
-    """A module, or a method's module, moves to `device`, if one is given, and runs in eval mode without gradients."""
-    owner = getattr(function, "__self__", function)
-    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
-    if device is None:
-        target = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
-    else:
-        target = usable_device(device)
-        module.to(target)
+class OnArrays:
+    """A module, or a method's module, moves to `device`, if one is given, and runs on NumPy rows without gradients."""
 
-    def tensor(value: Any) -> Any:
+    def __init__(self, function: Callable[..., Any], device: str | int | torch.device | None) -> None:
+        owner = getattr(function, "__self__", function)
+        self._function, self._module = function, owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        if device is None:
+            held = itertools.chain(self._module.parameters(), self._module.buffers())
+            self._device = next(held, torch.empty(0)).device
+        else:
+            self._device = usable_device(device)
+            self._module.to(self._device)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with torch.no_grad():
+            return _on_host(self._function(*map(self._tensor, arguments)))
+
+    def _tensor(self, value: Any) -> Any:
+        if isinstance(value, list):  # rows of changing length
+            return list(map(self._tensor, value))
         if not isinstance(value, np.ndarray):
             return value
-        return value.tolist() if value.dtype.hasobject else to_device(torch.from_numpy(value), target)
+        return value.tolist() if value.dtype.hasobject else to_device(torch.from_numpy(value), self._device)
 
-    def call(*arguments: Any) -> Any:
-        with torch.no_grad(), _evaluating(module):
-            return _on_host(function(*map(tensor, arguments)))
-
-    return call
-
-
-@contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around a whole job, since its calls may run on several threads at once."""
+        modes = {part: part.training for part in self._module.modules()}
+        self._module.eval()
+        try:
+            yield
+        finally:
+            for part, training in modes.items():
+                part.training = training
 
 
 def _on_host(result: Any) -> Any:
@@ -126,4 +134,6 @@ def _on_host(result: Any) -> Any:
         result = result._asdict()
     if isinstance(result, Mapping):
         return {name: _on_host(value) for name, value in result.items()}
+    if isinstance(result, list):
+        return list(map(_on_host, result))
     return tuple(map(_on_host, result)) if isinstance(result, tuple) else result

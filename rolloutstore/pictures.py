@@ -15,7 +15,7 @@ _NOT_PIXELS = re.compile("embed|feature|token|latent|attention|(?<![a-z])action"
 def is_picture(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
     """Of one row. Bytes in two or three axes are pictures; other numbers only if too many for a small matrix."""
     least = 4 if dtype in (np.uint8, np.uint16) else 8 if len(shape) == 3 else 32
-    return len(shape) in (2, 3) and dtype.kind in "uif" and sorted(shape)[-2] >= least
+    return len(shape) in (2, 3) and None not in shape and dtype.kind in "uif" and sorted(shape)[-2] >= least
 
 
 def can_be_resized(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:

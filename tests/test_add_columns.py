@@ -304,8 +304,11 @@ def test_written_priorities_start_a_sampler(store, episodes):
         ({"function": lambda r: {"x": r[1:]}}, "one row for each"),
         ({"function": lambda r: {"x": r.sum()}}, "one row for each"),
         ({"function": lambda r: {"x": np.zeros((len(r), len(r)))}, "batch_size": 3}, "first returned"),
-        ({"function": lambda r: {"x": [[0] * n for n in range(len(r))]}}, "'x' is ragged"),
-        ({"function": lambda r: {"x": [[0] * n for n in range(len(r))]}, "per": "episode"}, "'x' is ragged"),
+        ({"function": lambda r: {"x": [[[0], [0] * n] for n in range(len(r))]}}, "rows of 'x' differ|'x' is ragged"),
+        (
+            {"function": lambda r: {"x": [[[0], [0] * n] for n in range(len(r))]}, "per": "episode"},
+            "rows of 'x' differ|'x' is ragged",
+        ),
         ({"function": lambda r: {"task": r}}, "per-episode value"),
         ({"function": lambda r: (r, -r), "outputs": ["x", "x"]}, "distinct"),
         ({"outputs": ["y"]}, "returned"),

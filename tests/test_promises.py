@@ -21,7 +21,7 @@ from rolloutstore.writing.open_episode import OpenEpisode
 DATA = Path(__file__).parent / "data"
 PUBLIC_MODULES = ["rolloutstore", "rolloutstore.compat", "rolloutstore.gym", "rolloutstore.ingest.protocol"]
 # What fields and samplers offer to the rest of the package.
-INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "schedule", "order", "arguments"}
+INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "normalizer", "schedule", "order", "arguments"}
 RETURNED = {"store.schema[name]": Column, "episode[name]": LazyRows, "writer.episode()": OpenEpisode}
 
 

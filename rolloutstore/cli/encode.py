@@ -34,6 +34,7 @@ from rolloutstore.store.store import snapshot_of
 @click.option("--dtype", metavar="DTYPE", help="Store the outputs as this, such as float16. Overflow is an error.")
 @click.option("--device", metavar="DEVICE", help="Run on this torch device. A plain function then gets tensors too.")
 @click.option("--batch-size", type=click.IntRange(1), default=256, show_default=True, metavar="N", help="Rows a call.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
 @codec_option("auto")
 @click.option("--replace/--keep", default=None, help="Compute stored rows again, or keep them whatever made them.")
 def encode(

@@ -2,9 +2,10 @@
 
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from tqdm import tqdm
 
 from rolloutstore.computing.plan import ColumnPlan, without_marks
 from rolloutstore.computing.user_function import Output, UserFunction
-from rolloutstore.errors import ArgumentError, CorruptStoreError, SchemaError, StaleStoreError, with_advice
+from rolloutstore.errors import (
+    ArgumentError,
+    CorruptStoreError,
+    RolloutStoreError,
+    SchemaError,
+    StaleStoreError,
+    with_advice,
+)
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.disk import FileEntry
 from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
@@ -22,6 +30,7 @@ from rolloutstore.format.schema import RESERVED_VALUES, Column, extra_rows
 from rolloutstore.format.segment import Location, SegmentEntry
 from rolloutstore.indices import Flags
 from rolloutstore.store.snapshot import Snapshot, latest_snapshot, snapshot_of_segments
+from rolloutstore.workers import Workers
 from rolloutstore.writing import garbage
 from rolloutstore.writing.edits import note_replaced, publish_column, record_function, set_values, start_column
 from rolloutstore.writing.new_segment import append_rows
@@ -57,7 +66,22 @@ class _Computation:
     keys: Mapping[str, str]  # each column's name in the manifest: its own, or a hidden token
     recorded_inputs: list[str]  # replaced columns and values whose recorded rows the function has yet to get
 
-    def run(self, work: _Work, manifest: Manifest, advance: Callable[[int], object]) -> None:
+    def __call__(
+        self, batch: list[_Work], manifest: Manifest, advance: Callable[[int], object] | None
+    ) -> list[_Work | RolloutStoreError]:
+        """Each segment's results, or why its files could not be read."""
+        results: list[_Work | RolloutStoreError] = []
+        for work in batch:
+            try:
+                # A folder for each attempt, since a cluster repeats the task of a worker that seems to have died.
+                attempt = replace(work, folder=work.folder / uuid.uuid4().hex, values={})
+                self._fill(attempt, manifest, advance)
+                results.append(attempt)
+            except (StaleStoreError, CorruptStoreError) as error:
+                results.append(error)
+        return results
+
+    def _fill(self, work: _Work, manifest: Manifest, advance: Callable[[int], object] | None) -> None:
         entry = work.entry
         live = snapshot_of_segments(self.root, manifest, without_marks(entry, self.recorded_inputs))
         segment, ids = live.segments[0], entry.ids()
@@ -78,7 +102,8 @@ class _Computation:
                         append_rows(writer, name, columns[name], output.rows[name], work.folder)
                     for name in (name for name in output.values if work.wanted[name][first]):
                         work.values.setdefault(name, {})[output.id] = output.values[name]
-                    advance(int(output.steps))
+                    if advance:
+                        advance(int(output.steps))
         work.locations, work.files = patch.finish()
 
     def _outputs(self, episodes: Snapshot) -> Iterator[Output]:
@@ -88,7 +113,8 @@ class _Computation:
                     SchemaError,
                     f"The function first returned {_described(self.columns, self.values)}, and now "
                     f"{_described(output.columns, frozenset(output.values))}.",
-                    "Keep them the same, pass dtype=, or name per-episode arrays in per_episode=.",
+                    "Keep them the same, pass dtype=, or name outputs of changing length in ragged= and per-episode "
+                    "arrays in per_episode=.",
                     "Keep them the same, or pass --dtype.",
                 )
             yield output
@@ -98,11 +124,11 @@ class ColumnJob:
     """New columns stay hidden until they are complete. Per-episode values wait in memory, and appear with them."""
 
     def __init__(
-        self, root: Path, uuid: str, function: UserFunction, choice: CodecChoice, replace: bool | None
+        self, root: Path, store_uuid: str, function: UserFunction, choice: CodecChoice, replace: bool | None
     ) -> None:
         self._root, self._function = root, function
         self._store = latest_snapshot(root)
-        check_same_store(self._store.manifest, uuid, root)
+        check_same_store(self._store.manifest, store_uuid, root)
         if not len(self._store):
             raise ArgumentError(f"{str(root)!r} has no episodes to compute columns for. Add some first.")
         schema, self._end = self._store.schema, self._store.manifest.next_id
@@ -126,7 +152,7 @@ class ColumnJob:
             root, function, choice, columns, frozenset(self._values), self._keys, recorded_inputs
         )
 
-    def run(self, progress: bool) -> None:
+    def run(self, workers: Workers, progress: bool) -> None:
         self._start_columns()
         with (
             Staging(self._root) as staging,
@@ -140,7 +166,7 @@ class ColumnJob:
                         self._publish(change, staging)
                         break
                 bar.total = bar.n + sum(work.entry.steps for work in unfinished)
-                self._compute(unfinished, bar)
+                self._compute(unfinished, workers, bar)
         garbage.collect(self._root)
 
     def _start_columns(self) -> None:
@@ -177,25 +203,31 @@ class ColumnJob:
                     flags[entry.is_live()] = awaits[name][positions]
                 yield _Work(entry, wanted, staging.new_directory())
 
-    def _compute(self, unfinished: list[_Work], bar: Any) -> None:
+    def _compute(self, unfinished: list[_Work], workers: Workers, bar: Any) -> None:
+        manifest = replace(self._store.manifest, segments=(), evicted=(), pages=())  # it travels with every task
+        batches = workers.batches(unfinished) if workers.executor else [[work] for work in unfinished]
+        tasks = [(batch, manifest, None if workers.executor else bar.update) for batch in batches]
         waiting: list[_Work] = []
-        due = time.monotonic() + _UNCOMMITTED_SECONDS
-        for work in unfinished:
-            done = bar.n
-            try:
-                self._computation.run(work, self._store.manifest, bar.update)
-                waiting.append(work)
-            except (StaleStoreError, CorruptStoreError):
-                # A segment that was evicted, merged or edited meanwhile needs nothing, or turns up in the next round.
-                latest = read_manifest(self._root)
-                self._check_unchanged(latest)
-                if latest.segment_like(work.entry) == work.entry:
-                    raise
-            bar.update(done + work.entry.steps - bar.n)
-            if len(waiting) > len(unfinished) // _COMMITS or time.monotonic() > due:
-                self._commit(waiting)
-                waiting, due = [], time.monotonic() + _UNCOMMITTED_SECONDS
+        due, steps = time.monotonic() + _UNCOMMITTED_SECONDS, bar.n
+        with workers.results(self._computation, tasks) as results:
+            for work, result in zip(unfinished, chain.from_iterable(results), strict=True):
+                if isinstance(result, _Work):
+                    waiting.append(result)
+                else:
+                    self._raise_unless_changed(work.entry, result)
+                steps += work.entry.steps
+                bar.update(steps - bar.n)
+                if len(waiting) > len(unfinished) // _COMMITS or time.monotonic() > due:
+                    self._commit(waiting)
+                    waiting, due = [], time.monotonic() + _UNCOMMITTED_SECONDS
         self._commit(waiting)
+
+    def _raise_unless_changed(self, entry: SegmentEntry, error: RolloutStoreError) -> None:
+        """A segment that was evicted, merged or edited meanwhile needs nothing, or turns up in the next round."""
+        latest = read_manifest(self._root)
+        self._check_unchanged(latest)
+        if latest.segment_like(entry) == entry:
+            raise error
 
     def _commit(self, waiting: list[_Work]) -> None:
         for work in waiting:
@@ -207,7 +239,7 @@ class ColumnJob:
                 for work in waiting:
                     self._join(change, work)
         for work in waiting:
-            shutil.rmtree(work.folder, ignore_errors=True)
+            shutil.rmtree(work.folder.parent, ignore_errors=True)
 
     def _join(self, change: Change, work: _Work) -> None:
         """Puts a segment's new files into it, unless another process has changed those columns there."""

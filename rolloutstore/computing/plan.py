@@ -130,9 +130,9 @@ class ColumnPlan:
                     continue
                 view = episodes.column(key)
                 bounds = np.append(0, np.cumsum(episodes.lengths + extra_rows(view.column)))
-                rows = np.arange(done, min(done + len(output.rows[name]), bounds[-1]))
+                rows = np.arange(done, min(done + output.rows[name].shape[0], bounds[-1]))
                 owners, done = locate(bounds, rows), done + len(rows)
-                yield output.rows[name], view.read(owners, rows - bounds[owners] - view.column.history)
+                yield output.rows[name][:], view.read(owners, rows - bounds[owners] - view.column.history)
 
 
 def without_marks(entry: SegmentEntry, names: Collection[str]) -> SegmentEntry:
@@ -141,11 +141,15 @@ def without_marks(entry: SegmentEntry, names: Collection[str]) -> SegmentEntry:
 
 
 def _is_equal(new: Any, stored: NDArray[Any]) -> bool:
+    if stored.dtype.hasobject and stored.shape and isinstance(stored[0], np.ndarray):  # rows of changing length
+        return len(new) == len(stored) and all(map(_is_equal, new, stored))
     are_floats = new is not None and new.dtype.kind == stored.dtype.kind == "f"
     return bool(np.array_equal(new, stored, equal_nan=are_floats))
 
 
 def _is_close(new: Any, stored: NDArray[Any]) -> bool:
+    if stored.dtype.hasobject and stored.shape and isinstance(stored[0], np.ndarray):
+        return len(new) == len(stored) and all(map(_is_close, new, stored))
     if new is None or new.dtype.kind != "f" or stored.dtype.kind != "f" or new.shape != stored.shape:
         return _is_equal(new, stored)
     new, stored = new.astype(np.float64), stored.astype(np.float64)

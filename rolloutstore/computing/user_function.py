@@ -2,20 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rolloutstore.arguments import listed, whole_number
 from rolloutstore.computing.fingerprint import fingerprint_of
 from rolloutstore.errors import ArgumentError, SchemaError, add_note, unknown_column, with_advice
 from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import RESERVED_VALUES, Column, Schema, describe
 from rolloutstore.kernel.draw import locate
 from rolloutstore.store.snapshot import Snapshot
-from rolloutstore.writing.episode_input import flatten
-from rolloutstore.writing.new_segment import as_values
+from rolloutstore.writing.episode_input import as_ragged_rows, flatten
+from rolloutstore.writing.new_segment import Rows, as_values
 
 
 @runtime_checkable
@@ -33,7 +35,7 @@ class Output:
     """What one call gave: rows that follow those of the call before, and values of the episode with this id."""
 
     steps: float
-    rows: Mapping[str, NDArray[Any]]
+    rows: Mapping[str, Rows]
     columns: Mapping[str, Column]
     values: Mapping[str, NDArray[Any] | None] = field(default_factory=dict)
     id: int = -1
@@ -47,7 +49,10 @@ class UserFunction(ABC):
         outputs: Sequence[str] | None,
         dtype: DTypeLike | None,
         device: Any,
+        ragged: str | Sequence[str],
     ) -> None:
+        # The outputs whose rows have changing length, with their columns once those are known.
+        self._ragged: dict[str, Column | None] = dict.fromkeys(listed(ragged))
         self._inputs: list[str | Prepared] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]  # type: ignore[list-item]
         if not self._inputs or not all(isinstance(x, str | Prepared) for x in self._inputs):
             raise ArgumentError(f"inputs must list one or more column names or Fields, not {inputs!r}.")
@@ -61,11 +66,17 @@ class UserFunction(ABC):
         # Without the columns' names, so that it outlasts a rename. It is taken before a call can change any state.
         formats = [None if isinstance(x, str) else {**vars(x), "column": None} for x in self._inputs]
         self.fingerprint = fingerprint_of([function, formats, self._outputs, self._dtype, type(self).__name__])
-        if device is not None or hasattr(getattr(function, "__self__", function), "named_parameters"):
-            from rolloutstore.devices import on_arrays
+        self._uses_torch = device is not None or hasattr(getattr(function, "__self__", function), "named_parameters")
+        if self._uses_torch:
+            from rolloutstore.devices import OnArrays
 
-            function = on_arrays(function, device)
+            function = OnArrays(function, device)
         self._function = function
+
+    def running(self) -> AbstractContextManager[None]:
+        """Meanwhile a torch module is in eval mode."""
+        function: Any = self._function
+        return function.evaluating() if self._uses_torch else nullcontext()
 
     @abstractmethod
     def check_inputs(self, schema: Schema) -> None: ...
@@ -89,11 +100,17 @@ class UserFunction(ABC):
             raise SchemaError("The function returned no columns. Return a dict such as {'mu': ..., 'logvar': ...}.")
         return results
 
+    def _rows(self, name: str, output: Any) -> Rows:
+        if (rows := as_ragged_rows(name, output, self._ragged.get(name), self._dtype, name in self._ragged)) is None:
+            return self._cast(name, output)
+        self._ragged[name] = describe(name, rows.dtype, rows.shape[1:])
+        return rows
+
     def _cast(self, name: str, output: Any) -> NDArray[Any]:
         try:
             array = np.asarray(output)
         except ValueError:
-            raise SchemaError(f"The output {name!r} is ragged. Pad its rows to one shape.") from None
+            raise SchemaError(f"The output {name!r} is ragged. Only the first axis of its rows may vary.") from None
         if self._dtype is None or array.dtype.kind not in "biuf":
             return array
         return checked_cast(array, self._dtype, f"The output {name!r}")
@@ -139,7 +156,7 @@ class RowFunction(UserFunction):
             owners = locate(bounds, positions)
             stored = [view.read(owners, positions - bounds[owners] - history) for view in views]
             results = self._call([_prepared(x, rows) for x, rows in zip(self._inputs, stored, strict=True)])
-            rows = {name: self._cast(name, value) for name, value in results.items()}
+            rows = {name: self._rows(name, value) for name, value in results.items()}
             for name, array in rows.items():
                 if array.shape[:1] != positions.shape:
                     raise SchemaError(
@@ -170,14 +187,14 @@ class EpisodeFunction(UserFunction):
             names = [n for n, v in results.items() if n in self._per_episode or _is_one_value(v)]
             given = as_values({name: results[name] for name in names})
             values = {name: self._cast(name, given[name]) if name in given else None for name in names}
-            rows = {name: self._cast(name, v) for name, v in results.items() if name not in names}
+            rows = {name: self._rows(name, v) for name, v in results.items() if name not in names}
             for name, array in rows.items():
-                if len(array) - length not in (0, 1):
+                if array.shape[0] - length not in (0, 1):
                     raise SchemaError(
                         f"Episode {id} has {length} steps, and the function gave {name!r} the shape {array.shape}. "
                         f"Return {length} or {length + 1} rows, or pass per_episode=[{name!r}] if it is one value."
                     )
-            columns = {name: describe(name, a.dtype, a.shape[1:], 0, len(a) > length) for name, a in rows.items()}
+            columns = {name: describe(name, a.dtype, a.shape[1:], 0, a.shape[0] > length) for name, a in rows.items()}
             yield Output(length, rows, columns, values, id)
 
     def _argument(self, given: str | Prepared, episodes: Snapshot, position: int) -> Any:
@@ -199,5 +216,15 @@ def _is_one_value(output: Any) -> bool:
     return not isinstance(output, list | tuple) and not np.ndim(output)
 
 
-def _prepared(given: str | Prepared, rows: NDArray[Any]) -> NDArray[Any]:
+def _prepared(given: str | Prepared, rows: NDArray[Any]) -> Any:
+    if rows.dtype.hasobject and isinstance(rows[0], np.ndarray):  # of changing length, and still in their file
+        return [_prepared(given, np.array(row)) for row in rows]
     return rows if isinstance(given, str) else given.prepare_rows(rows)
+
+
+def user_function(per: str, batch_size: int, per_episode: Sequence[str], *arguments: Any) -> UserFunction:
+    if per == "episode":
+        return EpisodeFunction(*arguments, per_episode=per_episode)
+    if per != "step" or per_episode:
+        raise ArgumentError(f"per must be 'step' or 'episode', and per_episode needs the latter, not {per!r}.")
+    return RowFunction(*arguments, batch_size=whole_number("batch_size", batch_size, 1))

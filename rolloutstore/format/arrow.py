@@ -21,7 +21,7 @@ from rolloutstore.platform import map_file, sync
 def arrow_type(column: Column) -> pa.DataType:
     kind = pa.large_string() if column.is_text else pa.from_numpy_dtype(column.dtype)
     for size in reversed(column.shape):
-        kind = pa.list_(kind, size)
+        kind = pa.large_list(kind) if size is None else pa.list_(kind, size)
     return kind
 
 
@@ -37,6 +37,18 @@ def to_arrow(rows: NDArray[Any]) -> pa.Array:
     for size in reversed(rows.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
+
+
+def column_to_arrow(rows: NDArray[Any], column: Column) -> pa.Array:
+    """As `to_arrow`, also for rows of changing length."""
+    if not column.is_ragged:
+        return to_arrow(rows)
+    items = np.concatenate([np.empty((0, *column.item.shape), column.dtype), *rows])
+    return ragged_array(np.cumsum([0, *map(len, rows)], dtype=np.int64), items)
+
+
+def ragged_array(offsets: NDArray[np.int64], items: NDArray[Any]) -> pa.Array:
+    return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
 
 
 def text_array(offsets: NDArray[np.int64], data: bytes | NDArray[np.uint8]) -> pa.Array:
@@ -67,8 +79,8 @@ def to_numpy(array: pa.Array, column: Column) -> NDArray[Any]:
     return rows.reshape(count, *column.shape)
 
 
-def write_table(path: Path, arrays: Mapping[str, pa.Array]) -> tuple[FileEntry, dict[str, int]]:
-    """Writes durably, and returns where in the file each array's values begin."""
+def write_table(path: Path, arrays: Mapping[str, pa.Array]) -> tuple[FileEntry, dict[str, list[int]]]:
+    """Writes durably, and returns where in the file each array's buffers begin. Its values are in the last."""
     batch = pa.record_batch(list(arrays.values()), names=list(arrays))
     with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
         writer.write_batch(batch)
@@ -77,7 +89,7 @@ def write_table(path: Path, arrays: Mapping[str, pa.Array]) -> tuple[FileEntry, 
     mapped = pa.py_buffer(map_file(path))
     stored = pa.ipc.open_file(mapped).get_batch(0)
     offsets = {
-        name: 0 if pa.types.is_large_string(array.type) else array.buffers()[-1].address - mapped.address
+        name: [buffer.address - mapped.address if buffer else 0 for buffer in array.buffers()]
         for name, array in zip(arrays, stored.columns, strict=True)
     }
     return entry, offsets

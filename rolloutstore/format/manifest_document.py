@@ -39,7 +39,7 @@ class SideFile(Struct, frozen=True):
 
 class _ColumnDocument(Struct):
     dtype: str
-    shape: tuple[Annotated[int, Meta(ge=1)], ...]
+    shape: tuple[Annotated[int, Meta(ge=1)] | None, ...]
     history: Count
     final: bool
 
@@ -151,6 +151,7 @@ def parse_schema(document: SchemaDocument) -> Schema:
         document.pending.keys() <= document.added.keys() <= columns.keys(), "it adds a column that it does not describe"
     )
     _require(values.keys().isdisjoint([*RESERVED_VALUES, *columns]), "a per-episode value's name is taken")
+    _require(not any(value.is_ragged for value in values.values()), "a per-episode value has no size")
     members: dict[str, Any] = msgspec.structs.asdict(document) | {"columns": columns, "values": values}
     return Schema(**members)
 
@@ -159,6 +160,7 @@ def _columns(documents: Mapping[str, _ColumnDocument]) -> dict[str, Column]:
     for column in documents.values():
         if column.dtype not in DTYPES:
             raise UnsupportedFormatError(f"the unknown dtype {column.dtype!r:.60}")
+        _require(None not in column.shape[1:], "an axis other than a row's first has no size")
     return {name: describe(name, DTYPES[c.dtype], c.shape, c.history, c.final) for name, c in documents.items()}
 
 

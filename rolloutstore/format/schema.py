@@ -25,10 +25,13 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Column:
-    """The dtype and shape of one row, and the rows that each episode has besides its steps."""
+    """The dtype and shape of one row, and the rows that each episode has besides its steps.
+
+    Where rows have changing length, the shape begins with None, as in (None, 3) for point clouds.
+    """
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     history: int = 0
     final: bool = False
 
@@ -40,7 +43,22 @@ class Column:
     @property
     def row_bytes(self) -> int:
         """The size of one decoded row in a NumPy array."""
-        return self.dtype.itemsize * math.prod(self.shape)
+        return TEXT.itemsize if self.is_ragged else self.dtype.itemsize * math.prod(self.shape)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its rows have changing length."""
+        return self.shape[:1] == (None,)
+
+    @property
+    def item(self) -> "Column":
+        """One of the items in a row of changing length."""
+        return Column(self.dtype, self.shape[1:])
+
+    @property
+    def in_array(self) -> "Column":
+        """As an array of rows holds it. There a row of changing length is one object, as a string is."""
+        return replace(self, dtype=TEXT, shape=()) if self.is_ragged else self
 
     def __str__(self) -> str:
         extras = [f"{self.history} history rows"] if self.history else []
@@ -57,12 +75,21 @@ def extra_rows(column: Column) -> int:
     return column.history + column.final
 
 
+def is_one_number(column: Column) -> bool:
+    return not column.in_array.is_text and math.prod(column.shape) == 1
+
+
 def is_wide(column: Column) -> bool:
     return column.row_bytes >= WIDE_ROW_BYTES
 
 
-def describe(name: str, dtype: Any, shape: tuple[int, ...], history: int = 0, final: bool = False) -> Column:
+def describe(name: str, dtype: Any, shape: tuple[Any, ...], history: int = 0, final: bool = False) -> Column:
     """The column for such rows, or a SchemaError if the format cannot hold them."""
+    if shape[:1] == (None,):
+        item = describe(name, dtype, shape[1:])
+        if item.is_text or item.is_ragged:
+            raise SchemaError(f"Only the first axis of a row of numbers may vary, which {name!r} does not keep to.")
+        return Column(item.dtype, (None, *item.shape), history, final)
     check_text(name, "A name")
     dtype = np.dtype(dtype)
     stored = TEXT if dtype.kind in "OUT" else DTYPES.get(dtype.name)
@@ -183,9 +210,11 @@ class Schema:
                     "Rename it, leave it out, or add it to the stored episodes with add_columns."
                 )
             if column != self.columns[name]:
+                differs_in_length = column.shape[:1] != self.columns[name].shape[:1]
+                hint = f" If its rows change in length, start a store with ragged=[{name!r}]." * differs_in_length
                 raise SchemaError(
                     f"The episode does not fit the store: {name!r} is {column}, and the store's is "
-                    f"{self.columns[name]}. Cast or reshape it, or write to another store."
+                    f"{self.columns[name]}. Cast or reshape it, or write to another store.{hint}"
                 )
         missing = [name for name in self.columns if name not in incoming and name not in self.added]
         if missing:

@@ -38,6 +38,7 @@ class Location(Struct, frozen=True, omit_defaults=True):
     chunk_checksums: bool = False  # whether a shard has the table that ties its chunks to the manifest
     automatic: bool = True  # whether "auto" chose the codec, so that a merge may choose again
     settings: dict[str, int | str] = {}
+    ends: Count = 0  # for rows of changing length, the offset of the list of where they end
 
 
 class SegmentEntry(Struct, frozen=True, omit_defaults=True):

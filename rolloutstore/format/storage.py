@@ -24,6 +24,16 @@ SLICE_BYTES = 1 << 22
 Written = tuple[Location, dict[str, FileEntry]]
 
 
+def empty_rows(column: Column, *counts: int) -> NDArray[Any]:
+    return np.empty((*counts, *column.in_array.shape), column.in_array.dtype)
+
+
+def blank_rows(column: Column, count: int) -> NDArray[Any]:
+    rows = empty_rows(column, count)
+    rows.fill(np.zeros((0, *column.item.shape), column.dtype) if column.is_ragged else "" if column.is_text else 0)
+    return rows
+
+
 def slices(count: int, row_bytes: int) -> Iterator[slice]:
     """Cuts `count` rows into pieces of a few megabytes."""
     step = max(1, SLICE_BYTES // row_bytes)
@@ -125,7 +135,7 @@ class Storage(ABC):
         return None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        rows, out = np.array([start]), np.empty((stop - start, *self.column.shape), self.column.dtype)
+        rows, out = np.array([start]), empty_rows(self.column, stop - start)
         self.fetch(rows, stop - start)
         self.gather(rows, stop - start, out.reshape(1, -1), np.array([0]), COPY)
         return out
@@ -199,8 +209,8 @@ class Codec(ABC):
 
     def check_column(self, name: str, column: Column) -> None:
         """Raises ArgumentError if it cannot hold a column for which it was named."""
-        if column.is_text:
-            raise ArgumentError(f"{name!r} is text, which {self.name} cannot hold. Leave it out of codec.")
+        if column.in_array.is_text:
+            raise ArgumentError(f"{name!r} is {column}, which {self.name} cannot hold. Leave it out of codec.")
 
     def settings(self, option: str | None) -> dict[str, int | str]:
         """What follows the colon in a name such as "jpeg:95", as a Location's settings."""

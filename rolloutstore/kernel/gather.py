@@ -128,3 +128,9 @@ def decode_chunk(chunk: bytes, out: NDArray[Any]) -> None:
     source = Source(Layout.KEYFRAME_CHUNKS, data, index, flags, len(out), out.nbytes // len(out), 0, len(out))
     zero = np.zeros(1, np.int64)
     SourceTable(1, source.row_bytes, lambda slot: source).gather(zero, zero, len(out), out)
+
+
+def pick_items(rows: list[Any], item_bytes: int, keys: NDArray[np.uint64], wanted: int, out: NDArray[Any]) -> None:
+    """Fills the contiguous `out` with `wanted` items of each row. Its key picks those of a longer row."""
+    if out.size:
+        (backend.native.pick_items if backend.is_native else twin.pick_items)(rows, item_bytes, keys, wanted, out)

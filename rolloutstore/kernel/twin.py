@@ -301,3 +301,15 @@ def tree_draw(tree: Floats, leaves: int, fractions: Floats, out: Indices, /) -> 
         child = (np.arange(FAN) * ((before <= fractions[:, None]) & (groups > 0))).max(axis=1)
         fractions -= before[np.arange(len(out)), child]
         out[:] = out * FAN + child
+
+
+def pick_items(rows: list[Any], item_bytes: int, keys: NDArray[Any], wanted: int, out: NDArray[Any], /) -> None:
+    targets = out.reshape(-1).view(np.uint8).reshape(len(rows), wanted, item_bytes)
+    for row, key, target in zip(rows, keys, targets, strict=True):
+        items = np.frombuffer(row, np.uint8).reshape(-1, item_bytes)
+        picks, draws = np.arange(len(items)), wanted
+        while len(items) > wanted != len(picks):  # the first distinct ones of uniform draws
+            draws *= 2
+            drawn = scramble(key + np.arange(draws, dtype=np.uint64)) * np.uint64(len(items)) >> np.uint64(32)
+            picks = drawn[np.sort(np.unique(drawn, return_index=True)[1])[:wanted]].astype(np.int64)
+        target[: len(picks)], target[len(picks) :] = items[picks], 0

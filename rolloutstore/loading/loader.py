@@ -16,7 +16,7 @@ from rolloutstore.messages import warn
 from rolloutstore.sampling.samplers import GivenIndices, Shuffle
 from rolloutstore.sampling.schedule import Sampler, Settings
 from rolloutstore.sampling.source import WindowSource
-from rolloutstore.sampling.windows import Mix, Windows, mixture_of
+from rolloutstore.sampling.windows import FiniteWindows, Mix, mixture_of
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +51,7 @@ class Loader:
 
     def __init__(
         self,
-        windows: Windows | Mix,
+        windows: FiniteWindows | Mix,
         batch_size: int,
         *,
         sampler: Sampler | Iterable[Any] | None = None,
@@ -67,7 +67,7 @@ class Loader:
         world_size: int | None = None,
         transform: Callable[[Batch, Any], Batch] | None = None,
     ) -> None:
-        if not isinstance(windows, Windows | Mix):
+        if not isinstance(windows, FiniteWindows | Mix):
             raise ArgumentError(
                 f"Loader takes Windows or a Mix, not a {type(windows).__name__}. Use rs.Windows(store, length)."
             )

@@ -34,7 +34,7 @@ class NumpyOutput:
 
     def batches(self, array: NDArray[Any], shape: tuple[int, ...]) -> Iterable[Any]:
         """Cuts an array into batches whose leading axes are `shape`."""
-        return array.reshape(-1, *shape, *array.shape[1:])
+        return array.reshape(len(array) // math.prod(shape), *shape, *array.shape[1:])
 
     def saved(self, state: Any) -> Any:
         return state
@@ -128,8 +128,15 @@ class Prefetcher:
             wait()
         if draw.on_delivery:
             arrays = {**arrays, **draw.on_delivery()}
-        columns = [self._output.batches(array, draw.shape) for array in arrays.values()]
+        columns = [self._batches_of(draw, name, array) for name, array in arrays.items()]
         return map(dict, map(partial(zip, tuple(arrays)), zip(*columns, strict=True)))
+
+    def _batches_of(self, draw: Draw, name: str, array: NDArray[Any]) -> Iterable[Any]:
+        if (reader := draw.mixture.padded_late.get(name)) is None:
+            batches: Iterable[Any] = self._output.batches(array, draw.shape)
+            return batches
+        padded = map(reader.pad_batch, np.split(array, draw.batches))
+        return (batch for rows in padded for batch in self._output.batches(rows, draw.shape))
 
     def close(self) -> None:
         if self._pool and self.is_ours:

@@ -14,7 +14,6 @@ from rolloutstore.sampling.fields.reader import AnyField
 from rolloutstore.sampling.mixture import Mixture
 from rolloutstore.sampling.schedule import Sampler, Schedule, Settings
 from rolloutstore.sampling.source import WindowSource
-from rolloutstore.store.stats import Stats
 
 _VERSION = 2
 _SUMMARY_NUMBERS = 64
@@ -77,8 +76,7 @@ def _normalizers_of(windows: WindowSource) -> dict[str, list[list[float]]]:
     """For each field, some means of its centers, of its spreads, and its clip. A digest would miss no rounding."""
     found = {}
     for name, field in windows.fields.items():
-        if (normalize := getattr(field, "normalize", None)) is not None:
-            normalizer = normalize.standard() if isinstance(normalize, Stats) else normalize
+        if (normalizer := getattr(field, "normalizer", None)) is not None:
             arrays = np.broadcast_arrays(normalizer.center, normalizer.spread)
             pieces = (np.array_split(array.ravel(), min(array.size, _SUMMARY_NUMBERS)) for array in arrays)
             found[name] = [*([float(piece.mean()) for piece in each] for each in pieces), list(normalizer.clip or ())]
@@ -109,7 +107,8 @@ def _episodes_digest(sources: Sequence[WindowSource]) -> str:
 def _arguments_of(mixture: Mixture) -> dict[str, str]:
     if not mixture.is_mix:
         return _arguments_of_source(mixture.sources[0])
-    weights = None if mixture.given_shares is None else np.round(mixture.given_shares, 12).tolist()
+    shares = mixture.given_shares
+    weights = "each once" if mixture.is_once else None if shares is None else np.round(shares, 12).tolist()
     each = {
         f"{key} of {name!r}": value
         for name, source in zip(mixture.names, mixture.sources, strict=True)

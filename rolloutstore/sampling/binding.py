@@ -7,7 +7,9 @@ import numpy as np
 from rolloutstore.errors import ArgumentError
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.sampling.fields import Field
+from rolloutstore.sampling.fields.ragged import RaggedReader
 from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
+from rolloutstore.sampling.fields.relative import ChunkReader, has_a_normalizer_for_each_row
 from rolloutstore.sampling.fields.row_format import FormattedField
 from rolloutstore.sampling.fields.transitions import check_horizons
 from rolloutstore.sampling.placement import Geometry, RowRange
@@ -33,7 +35,7 @@ def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometr
     check_horizons(fields)
     readers: list[Reader] = []
     for name, field in fields.items():
-        reader = field.bind(store, name, geometry)
+        reader = reader_of(store, name, field, geometry)
         for draw, rules in reader.shared_draws.items():
             if any(other.shared_draws.get(draw, rules) != rules for other in readers):
                 raise ArgumentError(
@@ -53,6 +55,18 @@ def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometr
         if names.count(name) > 1:
             raise ArgumentError(f"Two arrays of a batch would be named {name!r}. Give that field another name.")
     return readers
+
+
+def reader_of(store: ReadOnlyStore, name: str, field: AnyField, geometry: Geometry) -> Reader:
+    if isinstance(field, FormattedField):
+        column = store.schema.get(getattr(field, "column", ""))
+        if column is not None and type(field) is Field and has_a_normalizer_for_each_row(field, column):
+            return ChunkReader(store, name, field, geometry)
+        if column is not None and column.is_ragged:
+            return RaggedReader(store, name, field, geometry, column)
+        if field.items is not None:
+            raise ArgumentError(f"items is for rows of changing length, which {name!r} does not have. Remove it.")
+    return field.bind(store, name, geometry)
 
 
 class _Widened(Reader):

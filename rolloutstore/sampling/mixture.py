@@ -14,6 +14,7 @@ from rolloutstore.format.schema import belongs_to_the_action
 from rolloutstore.indices import Floats, Indices
 from rolloutstore.kernel.draw import locate
 from rolloutstore.messages import warn
+from rolloutstore.sampling.fields.ragged import RaggedReader
 from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Noise, Outputs
 from rolloutstore.sampling.fields.row_format import Scattered
 from rolloutstore.sampling.source import WindowSource, system_noise
@@ -24,11 +25,20 @@ _WINDOW_MASK = (1 << WINDOW_BITS) - 1
 
 
 class Mixture:
-    """With `names` it is a Mix, whose batches say each row's source. Shares default to the sources' sizes."""
+    """With `names` it is a Mix, whose batches say each row's source. Shares default to the sources' sizes.
+
+    A Mix is endless, unless it `is_once`. Then its windows have positions, one source after another.
+    """
 
     def __init__(
-        self, sources: Sequence[WindowSource], names: Sequence[str] = (), given_shares: Floats | None = None
+        self,
+        sources: Sequence[WindowSource],
+        names: Sequence[str] = (),
+        given_shares: Floats | None = None,
+        *,
+        is_once: bool = False,
     ) -> None:
+        self.is_once, self.is_endless = is_once, bool(names) and not is_once
         self.sources, self.names, self.given_shares, self.is_mix = list(sources), list(names), given_shares, bool(names)
         self.sizes = np.array([len(source) for source in sources])
         self.shares: Floats = self.sizes / self.sizes.sum() if given_shares is None else given_shares
@@ -36,6 +46,8 @@ class Mixture:
         self.needs_whole_batch = any(source.needs_whole_batch for source in sources)
         self.group_scale = min(3, -(-len(sources) // 2))  # each source costs a call for each group of batches
         self.has_warned = False  # of episodes that a refresh passed over
+        # The fields whose rows of changing length are padded once their batch is known.
+        self.padded_late = {reader.name: reader for source in sources for reader in _padded_late(source)}
         if self.is_mix:
             self._check_shapes()
             self._check_alignments()
@@ -53,12 +65,24 @@ class Mixture:
         scatters = [{name for reader in source.readers for name in reader.scatters} for source in sources]
         self._scattered = {n for n in outputs if all(n in s or n not in o for s, o in zip(scatters, own, strict=True))}
 
+    def __len__(self) -> int:
+        return int(self.sizes.sum())
+
+    def at(self, positions: Indices) -> Indices:
+        """The numbers of the windows at these positions."""
+        if len(self.sources) == 1:
+            return positions
+        firsts = np.cumsum(self.sizes) - self.sizes
+        sources = locate(firsts, positions)
+        numbers: Indices = positions - firsts[sources] | sources << WINDOW_BITS
+        return numbers
+
     def refreshed(self) -> "Mixture":
         """Over the latest state of each store. Itself, if none has changed."""
         sources = [source.refreshed() for source in self.sources]
         if sources == self.sources:
             return self
-        mixture = Mixture(sources, self.names, self.given_shares)
+        mixture = Mixture(sources, self.names, self.given_shares, is_once=self.is_once)
         missing = next(filter(None, (source.coverage.missing_column() for source in sources)), None)
         if missing and not self.has_warned:
             warn(missing)
@@ -73,7 +97,7 @@ class Mixture:
             noise = system_noise()
             self.start_fetching(indices, noise)
             self.fill(indices, span, batch, noise)
-        return batch
+        return batch | {name: reader.pad_batch(batch[name]) for name, reader in self.padded_late.items()}
 
     def _check_shapes(self) -> None:
         first: dict[str, tuple[str, Any]] = {}
@@ -82,6 +106,10 @@ class Mixture:
             outputs = windows.outputs(geometry.span if geometry.length else -1)  # -1 is any length
             facts = {name: getattr(geometry, name) for name in ("length", "burn_in", "lookahead", "join")}
             facts |= {repr(name): f"{dtype}{list(shape)}" for name, (shape, dtype) in outputs.items()}
+            facts |= {
+                f"each item of {r.name!r}": f"{r.served_item}, filled with {r.fill_value}"
+                for r in _padded_late(windows)
+            }
             for what, value in facts.items():
                 other, expected = first.setdefault(what, (source, value))
                 if value != expected:
@@ -180,6 +208,10 @@ class Mixture:
         back[order] = np.arange(len(order))
         for name, array in staged.items():
             array.take(back, 0, out[name], "clip")  # only this mode writes without a buffer
+
+
+def _padded_late(source: WindowSource) -> list[RaggedReader]:
+    return [reader for reader in source.readers if isinstance(reader, RaggedReader) and reader.served_item]
 
 
 def _are_aligned(obs_first: WindowSource, action_first: WindowSource) -> bool:

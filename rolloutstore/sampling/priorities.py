@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, unknown_column
+from rolloutstore.format.schema import is_one_number
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Flags, Floats, Indices, expand_runs, find_ids
 from rolloutstore.kernel.draw import SumTree, locate
@@ -44,7 +45,7 @@ def _stored_priorities(windows: WindowSource, indices: Indices, name: str, eta: 
     columns = {**value_columns(store), **store.schema}
     if name not in columns:
         raise unknown_column(name, columns)
-    if columns[name].is_text or np.prod(columns[name].shape) != 1:
+    if not is_one_number(columns[name]):
         raise ArgumentError(f"{name!r} is {columns[name]}. Priorities need one number a step or an episode.")
     if name not in store.schema:
         values = episode_values(store, name, awaited=True)[0].reshape(-1).astype(np.float64)

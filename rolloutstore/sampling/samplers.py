@@ -1,7 +1,7 @@
 """The samplers that treat all windows alike. Each is a pure function of seed, epoch and position."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
@@ -16,7 +16,7 @@ from rolloutstore.kernel.draw import permute
 from rolloutstore.sampling.fields.reader import Arrays
 from rolloutstore.sampling.mixture import WINDOW_BITS, Mixture
 from rolloutstore.sampling.placement import UNBOUNDED
-from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings, only_source
+from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings
 from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.episode import as_positions
 
@@ -53,18 +53,23 @@ class Blocks(NamedTuple):
         return indices
 
 
-def blocks_within(windows: WindowSource, buffer_bytes: float) -> Blocks | None:
-    """None if all that the windows read fits, as stored."""
-    snapshot, names = windows.snapshot, {name for reader in windows.readers for name in reader.columns}
+def _stored_bytes(windows: WindowSource) -> float:
+    episodes, names = windows.snapshot, {name for reader in windows.readers for name in reader.columns}
     stored = 0.0
-    for entry, positions in snapshot.by_segment():
+    for entry, positions in episodes.by_segment():
         files = {file for name in names & entry.columns.keys() for file in entry.files_of(name)}
-        stored += sum(entry.files[file].size for file in files) * int(snapshot.lengths[positions].sum()) / entry.steps
+        stored += sum(entry.files[file].size for file in files) * int(episodes.lengths[positions].sum()) / entry.steps
+    return stored
+
+
+def blocks_within(sources: Sequence[WindowSource], buffer_bytes: float) -> Blocks | None:
+    """None if all that the windows read fits, as stored."""
+    stored = sum(map(_stored_bytes, sources))
     if stored <= buffer_bytes:
         return None
-    steps = int(snapshot.lengths.sum())
-    buffer_steps, windows_per_step = steps * buffer_bytes / stored, len(windows) / steps
-    edge = windows.geometry.span + _CHUNK_STEPS
+    steps = sum(source.store.num_steps for source in sources)
+    buffer_steps, windows_per_step = steps * buffer_bytes / stored, sum(map(len, sources)) / steps
+    edge = sources[0].geometry.span + _CHUNK_STEPS
     fitting = min(buffer_steps / (_EDGES_PER_BLOCK * edge), buffer_bytes / _BLOCK_BYTES)
     count = int(np.clip(fitting, _FEWEST_BLOCKS, _MOST_BLOCKS))
     block_steps = buffer_steps / count
@@ -80,8 +85,8 @@ class _Order:
 
     blocks: Blocks | None = None
 
-    def __init__(self, windows: WindowSource, settings: Settings) -> None:
-        self._count, self._settings = len(windows), settings
+    def __init__(self, sources: Sequence[WindowSource], settings: Settings) -> None:
+        self._count, self._settings = sum(map(len, sources)), settings
 
     def at(self, places: range, epoch: int, ranks: int | None = None) -> Indices:
         """Places past the last window wrap around. `ranks` began the epoch, if that is not the present number."""
@@ -107,12 +112,12 @@ class _WithReplacement(_Order):
 
 
 class Ordering(Sampler):
-    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
+    def order(self, sources: Sequence[WindowSource], settings: Settings, share: float = 1) -> _Order:
         """`share` is that of a Mix's rows."""
-        return _Order(windows, settings)
+        return _Order(sources, settings)
 
     def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
-        return (_Mixed if mixture.is_mix else _InOrder)(mixture, settings, self)
+        return (_Mixed if mixture.is_endless else _InOrder)(mixture, settings, self)
 
 
 @dataclass(frozen=True)
@@ -133,9 +138,9 @@ class Shuffle(Ordering):
         if self.buffer_bytes is not None:
             vars(self)["buffer_bytes"] = int(number_between("buffer_bytes", self.buffer_bytes, 1, 1e18))
 
-    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
-        order = _Shuffled(windows, settings)
-        order.blocks = blocks_within(windows, self.buffer_bytes * share) if self.buffer_bytes else None
+    def order(self, sources: Sequence[WindowSource], settings: Settings, share: float = 1) -> _Order:
+        order = _Shuffled(sources, settings)
+        order.blocks = blocks_within(sources, self.buffer_bytes * share) if self.buffer_bytes else None
         return order
 
     def __repr__(self) -> str:
@@ -148,8 +153,8 @@ class Uniform(Ordering):
 
     is_endless = True
 
-    def order(self, windows: WindowSource, settings: Settings, share: float = 1) -> _Order:
-        return _WithReplacement(windows, settings)
+    def order(self, sources: Sequence[WindowSource], settings: Settings, share: float = 1) -> _Order:
+        return _WithReplacement(sources, settings)
 
 
 def _blocks_state(orders: list[_Order]) -> dict[str, Any]:
@@ -175,13 +180,12 @@ class _InOrder(Schedule):
 
     def __init__(self, mixture: Mixture, settings: Settings, sampler: Ordering) -> None:
         super().__init__(mixture, settings)
-        (windows,) = mixture.sources
-        self._sampler, self._order, self._takeover = sampler, sampler.order(windows, settings), _Takeover()
-        self._count = len(windows)
+        self._sampler, self._order, self._takeover = sampler, sampler.order(mixture.sources, settings), _Takeover()
+        self._count = len(mixture)
         self.batches = self.batches_in(0)
         if settings.drop_last and self.batches == 0:
             raise ArgumentError(
-                f"{len(windows)} windows do not fill one batch of {settings.batch_size} on each of "
+                f"{len(mixture)} windows do not fill one batch of {settings.batch_size} on each of "
                 f"{settings.world_size} ranks. Use a smaller batch_size, or drop_last=False."
             )
 
@@ -223,7 +227,9 @@ class _InOrder(Schedule):
         if has_repeats and position * size + own == share:
             # The repeats then end the ranks' joined batches, where Accelerate cuts them off.
             places = range(first + rank * own, first + (rank + 1) * own)
-        return Draw(self.mixture, self._order.at(places, epoch, takeover.ranks), (own // count,), count)
+        return Draw(
+            self.mixture, self.mixture.at(self._order.at(places, epoch, takeover.ranks)), (own // count,), count
+        )
 
     def seek(self, batches: int) -> tuple[int, int]:
         self._takeover = _Takeover()
@@ -268,7 +274,7 @@ class _Mixed(Schedule):
         self.mixture, self._orders = mixture, list[_Order]()
         for source, (windows, share) in enumerate(zip(mixture.sources, mixture.shares, strict=True)):
             settings = replace(self.settings, seed=self.settings.key("source", source))
-            self._orders.append(self._sampler.order(windows, settings, share))
+            self._orders.append(self._sampler.order([windows], settings, share))
 
     def _sources_between(self, first: int, last: int) -> Indices:
         size = self.settings.batch_size
@@ -337,7 +343,8 @@ class GivenIndices(Sampler):
     indices: Iterable[Any]
 
     def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:
-        only_source(mixture)
+        if mixture.is_endless:
+            raise ArgumentError("A Mix is endless, so its windows have no indices. Pass mix.once() instead.")
         return _GivenSchedule(mixture, settings, self.indices)
 
     def arguments(self) -> str:
@@ -385,7 +392,7 @@ class _GivenSchedule(Schedule):
             listed = list(map(operator.index, given))
         except TypeError as error:
             raise ArgumentError(f"A sampler must give single window indices, not batches or floats: {error}.") from None
-        indices = as_positions(listed, len(self.mixture.sources[0]), "window")
+        indices = self.mixture.at(as_positions(listed, len(self.mixture), "window"))
         return Draw(self.mixture, indices, indices.shape, 1, partial(self._forget, position))
 
     def _forget(self, position: int) -> Arrays:

@@ -30,8 +30,10 @@ class Marks(NamedTuple):
 def _find_marks(snapshot: Snapshot, name: str, usable: Flags, known: Marks | None) -> Marks:
     """Reads only the usable episodes that `known` does not cover."""
     view, nothing = snapshot.column(name), np.zeros(0, np.int64)
-    if view.column.is_text:
-        raise ArgumentError(f"start_at needs a column of flags or of states with NaN between, but {name!r} is text.")
+    if view.column.in_array.is_text:
+        raise ArgumentError(
+            f"start_at needs a column of flags or of states with NaN between, but {name!r} is {view.column}."
+        )
     if known is None or known.revision != view.revision:
         is_states = view.column.dtype.kind == "f" and np.prod(view.column.shape) > 1
         known = Marks(view.revision, nothing, nothing, nothing, not is_states)

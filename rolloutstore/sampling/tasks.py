@@ -128,7 +128,7 @@ class _TaskSchedule(Schedule):
         return Draw(self._both, np.concatenate(indices), (self.settings.batch_size, sampler.support + sampler.query))
 
     def refreshed(self, mixture: Mixture, position: int) -> Schedule:
-        support = self._given_support and self._given_support.refreshed()
+        support = None if self._given_support is None else self._given_support.refreshed()
         if mixture is self.mixture and support is self._given_support:
             return self
         return _TaskSchedule(mixture, self.settings, self._sampler, support, live=True)

@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from rolloutstore.errors import ArgumentError, UnknownColumnError
+from rolloutstore.indices import Indices
 from rolloutstore.messages import warn
 from rolloutstore.sampling.binding import Fields, named_fields
 from rolloutstore.sampling.mixture import Mixture, shares_of
 from rolloutstore.sampling.placement import Geometry
+from rolloutstore.sampling.served_stats import served_stats
 from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.episode import as_positions
+from rolloutstore.store.stats import Stats
 from rolloutstore.store.store import ReadOnlyStore
 
 
@@ -47,7 +50,8 @@ class Collate:
     """
 
     def __get__(self, windows: Any, kind: type) -> Callable[[Sequence[dict[str, Any]]], dict[str, Any]]:
-        fields = {} if windows is None else mixture_of(windows).sources[0].fields
+        sources = () if windows is None else mixture_of(windows).sources
+        fields = {name: field for source in sources for name, field in source.fields.items()}
         return partial(_collate, {name: getattr(field, "fill", 0) for name, field in fields.items()})
 
 
@@ -64,6 +68,13 @@ def _collate(fills: Mapping[str, Any], items: Sequence[dict[str, Any]]) -> dict[
 def _stack(arrays: list[NDArray[Any]], fill: Any) -> NDArray[Any]:
     is_text = arrays[0].dtype.kind == "U"
     if arrays[0].ndim:
+        if arrays[0].ndim > 1 and len({a.shape[1:] for a in arrays}) > 1:  # rows of changing length
+            widest = np.max([a.shape for a in arrays], axis=0)
+            margins = ([(0, 0), *((0, more) for more in (widest - a.shape)[1:])] for a in arrays)
+            arrays = [
+                np.pad(a, m, constant_values=0 if fill == "edge" else fill)
+                for a, m in zip(arrays, margins, strict=True)
+            ]
         longest = max(map(len, arrays))
         tails = (a[-1] if fill == "edge" else "" if is_text else fill for a in arrays)
         arrays = [
@@ -98,14 +109,41 @@ def mixture_of(dataset: _Dataset) -> Mixture:
     return dataset._mixture  # noqa: SLF001
 
 
-class Windows(_Dataset):
+class FiniteWindows(_Dataset):
+    """A map-style dataset: `Windows`, or what `mix.once()` gives."""
+
+    collate = Collate()
+
+    def __len__(self) -> int:
+        return len(self._mixture)
+
+    def __getitem__(self, key: int | slice | Sequence[int] | NDArray[Any]) -> dict[str, Any]:
+        """A window as NumPy arrays, or a batch for a list, array or slice."""
+        if isinstance(key, slice):
+            return self._read(np.arange(*key.indices(len(self))))
+        indices = as_positions(key, len(self), "window")
+        batch = self._read(indices.reshape(-1))
+        if not indices.ndim:
+            return unstack(batch)[0]
+        return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in batch.items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """What a torch DataLoader calls, so that its batch is read at once."""
+        return Items(self._read(as_positions(indices, len(self), "window")))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def _read(self, positions: Indices) -> dict[str, NDArray[Any]]:
+        return self._mixture.read(self._mixture.at(positions))
+
+
+class Windows(FiniteWindows):
     """Each window spans `burn_in + length + lookahead` steps of one episode, from step `_start`.
 
     Windows are ordered by episode, then start. Without `fields`, every numeric step column is served.
     docs/windows.md defines `stride`, `pad`, `start_at`, `starts`, `join` and `length=None`.
     """
-
-    collate = Collate()
 
     def __init__(
         self,
@@ -139,25 +177,12 @@ class Windows(_Dataset):
         """The store or view that the windows are on: `len(windows.store)` counts its episodes."""
         return self._mixture.sources[0].store
 
-    def __len__(self) -> int:
-        return len(self._mixture.sources[0])
+    def stats(self, name: str, *, quantiles: Sequence[float] = (), per_row: bool = False) -> Stats:
+        """Of what a field serves over all windows, without padding. `per_row` keeps the time axis.
 
-    def __getitem__(self, key: int | slice | Sequence[int] | NDArray[Any]) -> dict[str, Any]:
-        """A window as NumPy arrays, or a batch for a list, array or slice."""
-        if isinstance(key, slice):
-            return self._mixture.read(np.arange(*key.indices(len(self))))
-        indices = as_positions(key, len(self), "window")
-        batch = self._mixture.read(indices.reshape(-1))
-        if not indices.ndim:
-            return unstack(batch)[0]
-        return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in batch.items()}
-
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """What a torch DataLoader calls, so that its batch is read at once."""
-        return Items(self._mixture.read(as_positions(indices, len(self), "window")))
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[index] for index in range(len(self)))
+        >>> to_unit = windows.stats("action", quantiles=(0.01, 0.99)).to_range(-1, 1, quantiles=(0.01, 0.99))
+        """
+        return served_stats(self._mixture.sources[0], name, quantiles, per_row)
 
     def __repr__(self) -> str:
         (source,) = self._mixture.sources
@@ -188,6 +213,13 @@ class Mix(_Dataset):
     def weights(self) -> dict[str, float]:
         """Each source's share of the rows, such as `{"sim": 0.75, "real": 0.25}`."""
         return dict(zip(self._mixture.names, self._mixture.shares.tolist(), strict=True))
+
+    def once(self) -> FiniteWindows:
+        """Every window of every source once, as a map-style dataset: for validation, or for a stock DataLoader.
+
+        >>> validation = rs.Loader(mix.once(), 16, sampler=rs.Sequential())
+        """
+        return _dataset_of(FiniteWindows, Mixture(self._mixture.sources, self._mixture.names, is_once=True))
 
     def __repr__(self) -> str:
         each = zip(self._mixture.names, self._mixture.shares, self._mixture.sizes, strict=True)

@@ -13,7 +13,7 @@ from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColum
 from rolloutstore.format.files import BadFileError, DamageError
 from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
 from rolloutstore.format.segment import Location, describe_ids
-from rolloutstore.format.storage import ColumnWriter, ResizedStorage, Storage, bad_file
+from rolloutstore.format.storage import ColumnWriter, ResizedStorage, Storage, bad_file, empty_rows
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import SourceTable
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source
@@ -76,7 +76,7 @@ class ColumnReader:
         if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES:
             used = np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist()
             list(self.snapshot.files.each(self._open_unless_moved, used))
-        out = np.empty((*rows.shape, count, *self.column.shape), self.column.dtype)
+        out = empty_rows(self.column, *rows.shape, count)
         self.gather(slots, rows, count, out)
         return out
 

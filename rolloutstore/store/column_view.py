@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
 
 _ADDRESS_BYTES = 32  # the memory that it takes to address one row
+_RAGGED_BYTES = 1 << 15  # what a row of changing length is taken to have, before it is read
 
 
 class Places(NamedTuple):
@@ -34,7 +35,10 @@ class Places(NamedTuple):
 
 
 class ColumnView:
-    """Episodes are positions in the view. Steps run from `-history` to the final row; callers keep within that."""
+    """Episodes are positions in the view. Steps run from `-history` to the final row; callers keep within that.
+
+    A row of changing length comes as one object: a read-only view of its file.
+    """
 
     def __init__(self, episodes: "Snapshot", reader: ColumnReader, marked_missing: Flags | None) -> None:
         self._episodes, self._reader, self._marked = episodes, reader, marked_missing
@@ -97,7 +101,7 @@ class ColumnView:
     def read(self, episodes: Indices, steps: Indices, wanted: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """A row for each step, and zeros where it is not wanted."""
         places = self.locate(episodes, steps, wanted)
-        return self._reader.read(*places).reshape((*places.rows.shape, *self.column.shape))
+        return self._reader.read(*places).reshape((*places.rows.shape, *self.column.in_array.shape))
 
     def read_run(self, episode: int, start: int, stop: int) -> NDArray[Any]:
         """The steps from `start` up to `stop` of one episode."""
@@ -127,7 +131,8 @@ class ColumnView:
     def scan(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """The first `counts[i]` steps of each episode, joined and cut into pieces of a few megabytes."""
         bounds = np.concatenate([[0], np.cumsum(counts)])
-        for part in slices(int(bounds[-1]), self.column.row_bytes + _ADDRESS_BYTES):
+        row_bytes = _RAGGED_BYTES if self.column.is_ragged else self.column.row_bytes
+        for part in slices(int(bounds[-1]), row_bytes + _ADDRESS_BYTES):
             positions = np.arange(part.start, part.stop)
             owners = locate(bounds, positions)
             yield self.read(owners, positions - bounds[owners])

@@ -14,7 +14,10 @@ from rolloutstore.store.snapshot import Snapshot
 
 
 class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
-    """A column of one episode. Indexing decodes only the rows asked for, into a new NumPy array."""
+    """A column of one episode. Indexing decodes only the rows asked for, into a new NumPy array.
+
+    Several rows of changing length come as a list of arrays.
+    """
 
     def __init__(self, view: ColumnView, count: int, first: int = 0) -> None:
         self._view, self._first = view, first
@@ -30,6 +33,8 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
+        if self._view.column.is_ragged:
+            return self._ragged(*(key if isinstance(key, tuple) else (key,)))
         if not isinstance(key, tuple):
             return self._rows(key) if key is not Ellipsis and key is not None else self[:][key]
         if key and isinstance(key[0], slice):
@@ -39,6 +44,9 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
         # The rest of the key may broadcast against the rows, so they are indexed in their own shape.
         wanted = np.asarray(key[0])
         return self._rows(wanted.reshape(-1))[(np.arange(wanted.size).reshape(wanted.shape), *key[1:])]
+
+    def _ragged(self, rows: Any = slice(None), *within: Any) -> Any:
+        return own_copies(self._rows(slice(None) if rows is Ellipsis else rows), within)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("Stored rows cannot be assigned to. Use store.update(id, name=rows).")
@@ -51,7 +59,7 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
             key = np.array(run, np.int64)
         rows = as_positions(key, len(self), "row")
         found = self._view.read(np.array([0]), rows.reshape(-1) + self._first)
-        return found.reshape((*rows.shape, *self.shape[1:]))[()]
+        return found.reshape((*rows.shape, *found.shape[1:]))[()]
 
     def __iter__(self) -> Iterator[Any]:
         for part in slices(len(self), self._view.column.row_bytes):
@@ -60,6 +68,8 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ArgumentError("Stored rows cannot be viewed without a copy. Use np.asarray(rows).")
+        if self._view.column.is_ragged:
+            return np.fromiter(self, object, len(self))
         return np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -68,10 +78,15 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*(x[:] if isinstance(x, LazyRows) else x for x in inputs), **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return np.asarray, (self[:],)
+        return np.asarray, (np.asarray(self),)
 
     def __repr__(self) -> str:
         return f"<lazy {self._view.name!r} {self.dtype}{list(self.shape)}; index it or use np.asarray>"
+
+
+def own_copies(rows: NDArray[Any], within: tuple[Any, ...] = ()) -> Any:
+    """Rows of changing length as nested lists of arrays, which no longer depend on their file."""
+    return [own_copies(row, within) for row in rows] if rows.dtype.hasobject else np.array(rows[within])
 
 
 def history_of(view: ColumnView) -> LazyRows:
@@ -123,9 +138,9 @@ class Episode:
         snapshot, stored = self._snapshot, self._snapshot.entry(0).columns
         return [name for name in snapshot.schema.visible if name in stored and snapshot.marked_missing(name) is None]
 
-    def history(self, name: str) -> NDArray[Any]:
+    def history(self, name: str) -> Any:
         """The rows before step 0, oldest first. There may be none."""
-        return np.asarray(history_of(self._snapshot.column(name)))
+        return history_of(self._snapshot.column(name))[:]
 
     def __getitem__(self, name: str) -> LazyRows:
         if not isinstance(name, str):

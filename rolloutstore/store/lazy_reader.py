@@ -60,7 +60,8 @@ class LazyReader(ColumnReader):
         super().__init__(snapshot, name, *others)
         self._rows = np.array([entry.rows(self.column) for entry in snapshot.entries], np.int64)
         sizes = [sum(e.files[f].size for f in e.files_of(name)) if name in e.columns else 1 for e in snapshot.entries]
-        stored = np.minimum(sizes, self._rows * self._stored.row_bytes)  # narrow columns share a file
+        most = np.inf if self.column.is_ragged else self._stored.row_bytes
+        stored = np.minimum(sizes, self._rows * most)  # narrow columns share a file
         self.stored_bytes, self.row_cost = int(stored.sum()), float(stored.sum() / max(1, self._rows.sum()))
         self._shifts = np.log2(np.maximum(_GROUP_BYTES * self._rows / stored, 1)).astype(np.int64)
         self._costs = stored / self._rows * 2.0**self._shifts

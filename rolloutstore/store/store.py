@@ -21,7 +21,7 @@ from rolloutstore.format import arrow
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.indices import IdRuns, Indices, expand_runs, find_ids
 from rolloutstore.store import verify
-from rolloutstore.store.episode import Episode, as_positions
+from rolloutstore.store.episode import Episode, as_positions, own_copies
 from rolloutstore.store.episode import read_only as read_only_copy
 from rolloutstore.store.selection import Chosen, Step, filter_of, split_keys, split_of
 from rolloutstore.store.snapshot import Snapshot
@@ -93,7 +93,7 @@ class ReadOnlyStore:
         """The episode with this id."""
         return self[int(self._positions_of(np.array([whole_number("id", id)], object))[0])]
 
-    def rows(self, name: str, *, episodes: ArrayLike, steps: ArrayLike) -> NDArray[Any]:
+    def rows(self, name: str, *, episodes: ArrayLike, steps: ArrayLike) -> Any:
         """One batched read: the row of each step of each episode, by id. The two broadcast against each other.
 
         Step T is the final row where the column has one, and negative steps are its history.
@@ -111,7 +111,8 @@ class ReadOnlyStore:
             raise OutOfRangeError(
                 f"{name!r} of episode {ids.flat[at]} has the steps {first} to {ends[at] - 1}, and no step {flat[at]}."
             )
-        return view.read(positions, flat).reshape((*ids.shape, *view.column.shape))
+        rows = view.read(positions, flat).reshape((*ids.shape, *view.column.in_array.shape))
+        return own_copies(rows[()]) if view.column.is_ragged else rows
 
     def filter(self, expression: "Expression", *, missing: Literal["keep", "drop"] | None = None) -> Self:
         """The episodes whose row in `episodes` matches, as in `pc.field("length") >= 300`.
@@ -199,14 +200,14 @@ class _Columns(dict[str, Column]):
 
 def _step_table(episodes: Snapshot, names: Sequence[str] | None) -> pa.Table:
     if names is None:
-        names = [name for name, column in episodes.schema.visible.items() if not is_wide(column)]
+        names = [name for name, column in episodes.schema.visible.items() if not (is_wide(column) or column.is_ragged)]
     lengths = episodes.lengths
     arrays = {"_episode": np.repeat(episodes.ids, lengths), "_step": expand_runs(np.zeros_like(lengths), lengths)}
     for name in arrays.keys() & set(names):
         raise ArgumentError(f"The column {name!r} has the name of one that to_arrow adds. Leave it out, or rename it.")
     for name in names:
         view = episodes.column(name)
-        chunks = map(arrow.to_arrow, view.scan(lengths * view.present))
+        chunks = (arrow.column_to_arrow(rows, view.column) for rows in view.scan(lengths * view.present))
         array = pa.chunked_array(list(chunks), arrow.arrow_type(view.column))
         arrays[name] = arrow.with_nulls(array, np.repeat(view.present, lengths))
     return pa.table(arrays)

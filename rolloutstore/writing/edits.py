@@ -93,18 +93,23 @@ def _updatable(schema: Schema, name: str, stored: Collection[str], id: int) -> C
 
 
 def _checked_rows(name: str, value: Any, column: Column, length: int) -> Rows:
-    rows, shape = as_rows(name, value, None, None), (length + column.final, *column.shape)
+    rows, shape = (
+        as_rows(name, value, column if column.is_ragged else None, None),
+        (length + column.final, *column.shape),
+    )
     if rows.shape != shape or (rows.dtype.kind in "OUT") != column.is_text:
         raise SchemaError(
             f"{name!r} is {column}, so this episode needs {list(shape)}, not {rows.dtype}{list(rows.shape)}."
         )
     if column.is_text or rows.dtype == column.dtype:
         return rows
-    if (cast := exact_cast(np.asarray(rows), column.dtype)) is None:
+    arrays = rows[:] if column.is_ragged else [np.asarray(rows)]
+    casts = [exact_cast(array, column.dtype) for array in arrays]
+    if any(cast is None for cast in casts):
         raise CastError(
             f"{name!r} is {column}, which would round or overflow these {rows.dtype} values. Cast them yourself."
         )
-    return cast
+    return as_rows(name, casts if column.is_ragged else casts[0], column, None)
 
 
 Arrays = dict[str, pa.Array]

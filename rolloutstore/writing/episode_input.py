@@ -1,6 +1,6 @@
 """Turns what a user hands to a Writer into arrays: nested dicts, tensors, and Python numbers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,12 @@ def has_dtype(value: Any) -> bool:
     return hasattr(value, "dtype") and hasattr(value, "shape")
 
 
-def as_rows(name: str, value: Any, stored: Column | None, wanted: np.dtype[Any] | None) -> Rows:
+def as_rows(
+    name: str, value: Any, stored: Column | None, wanted: np.dtype[Any] | None, is_ragged: bool = False
+) -> Rows:
     """Arrays keep their dtype unless one is `wanted`. Python numbers take the store's, if they fit exactly."""
+    if (ragged := as_ragged_rows(name, value, stored, wanted, is_ragged)) is not None:
+        return ragged
     stored = stored if wanted is None else None  # a cast that was asked for may round
     rows: Any = value if has_dtype(value) and isinstance(value.dtype, np.dtype) else _from_python(name, value, stored)
     if not rows.shape:
@@ -65,6 +69,57 @@ def as_rows(name: str, value: Any, stored: Column | None, wanted: np.dtype[Any] 
         return checked_cast(np.asarray(rows), wanted, repr(name))
     result: Rows = rows
     return result
+
+
+class RaggedRows:
+    """Rows of changing length, as all their items and each row's count of them."""
+
+    def __init__(self, items: Any, counts: Sequence[int]) -> None:
+        self._items, self._bounds = items, np.cumsum([0, *counts]).tolist()
+        self.shape, self.dtype = (len(counts), None, *items.shape[1:]), items.dtype
+
+    def __getitem__(self, rows: slice) -> list[NDArray[Any]]:
+        return [self._items[self._bounds[row] : self._bounds[row + 1]] for row in range(len(self._bounds) - 1)[rows]]
+
+
+def as_ragged_rows(
+    name: str, value: Any, stored: Column | None, wanted: np.dtype[Any] | None, is_ragged: bool
+) -> Rows | None:
+    """None unless the rows differ in length, or the column is known to be one whose rows may."""
+    is_ragged = is_ragged or (stored is not None and stored.is_ragged)
+    if has_dtype(value) and value.shape[1:2] == (None,):
+        if wanted in (None, value.dtype):
+            lazy: Rows = value
+            return lazy
+        value, is_ragged = value[:], True
+    is_listed = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim
+    )
+    if not (is_listed or (is_ragged and np.ndim(value) > 1)):
+        return None
+    rows = list(value)
+    if not rows or not all(isinstance(row, list | tuple) or (has_dtype(row) and row.shape) for row in rows):
+        return None
+    counts = [len(row) for row in rows]
+    if not is_ragged and len(set(counts)) == 1:
+        return None
+    return RaggedRows(_items_of(name, rows, stored, wanted), counts)
+
+
+def _items_of(name: str, rows: list[Any], stored: Column | None, wanted: np.dtype[Any] | None) -> Rows:
+    """All rows' items, joined. An empty row may have any dtype and shape, as `[]` has."""
+    item = stored.item if stored is not None and stored.is_ragged else None
+    filled = [row for row in rows if len(row)]
+    if not filled:
+        empty = np.asarray(max(rows, key=np.ndim)) if item is None else np.zeros((0, *item.shape), item.dtype)
+        return empty.astype(wanted or empty.dtype)
+    if not all(map(has_dtype, filled)):
+        items = _from_python(name, [each for row in filled for each in row], item if wanted is None else None)
+    elif len({(row.dtype, row.shape[1:]) for row in filled}) == 1:
+        items = np.concatenate(filled)
+    else:
+        raise SchemaError(f"The rows of {name!r} differ in dtype or past their first axis. Only that axis may vary.")
+    return items if wanted is None else checked_cast(items, wanted, repr(name))
 
 
 def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
@@ -76,7 +131,7 @@ def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
     except SchemaError:
         raise
     except ValueError:
-        raise SchemaError(f"The rows of {name!r} differ in shape. Pad them to one shape.") from None
+        raise SchemaError(f"The rows of {name!r} differ in shape past their first axis. Pad them.") from None
     typed = {np.asarray(item).dtype for item in items if has_dtype(item)}
     if array.dtype.kind not in "biuf" or (len(typed) == 1 and all(map(has_dtype, items))):
         return array

@@ -52,12 +52,12 @@ class ColumnFiles:
             taken.add(stem)
             writer = self.writers[name] = _writer(directory, stem, column, encodings[name])
             if isinstance(writer, FieldWriter):
-                file = f"{stem}.arrow" if joining or extra_rows(column) else STEPS_FILE
+                file = f"{stem}.arrow" if joining or extra_rows(column) or column.is_ragged else STEPS_FILE
                 self._tables.setdefault(file, {})[name] = writer
 
     @property
-    def text_bytes(self) -> int:
-        return sum(writer.text_bytes for fields in self._tables.values() for writer in fields.values())
+    def varying_bytes(self) -> int:
+        return sum(writer.varying_bytes for fields in self._tables.values() for writer in fields.values())
 
     def switch(self, name: str, encoding: Encoding) -> None:
         """Has the next rows of a column of frames stored under another encoding."""
@@ -94,18 +94,22 @@ def _writer(directory: Path, stem: str, column: Column, encoding: Encoding) -> C
 
 
 SEGMENT_BYTES = 1 << 28
+_RAGGED_ROWS_AT_ONCE = 32
 
 
 class Rows(Protocol):
-    """An array, or something lazy that gives one for a slice of its rows."""
+    """An array, or something lazy that gives one for a slice of its rows.
+
+    Where rows have changing length, its shape is (rows, None, ...), and a slice is a sequence of arrays.
+    """
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[Any, ...]: ...
 
     @property
     def dtype(self) -> np.dtype[Any]: ...
 
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,9 @@ def _column_of(episode: EpisodeData, name: str) -> Column:
 
 def append_rows(writer: ColumnWriter, name: str, column: Column, rows: Rows, directory: Path) -> None:
     """Reads lazy rows a piece at a time. An error of their source is not taken for one of the disk."""
+    if column.is_ragged:
+        _append_ragged(writer, name, column, rows, directory)
+        return
     for part in slices(rows.shape[0], column.row_bytes):
         piece = np.asarray(rows[part])
         promised = (part.stop - part.start, *column.shape)
@@ -186,6 +193,18 @@ def append_rows(writer: ColumnWriter, name: str, column: Column, rows: Rows, dir
             check_text(text, f"Each row of {name!r}")
         with writing(directory):
             writer.append(piece.astype(column.dtype, copy=False))
+
+
+def _append_ragged(writer: ColumnWriter, name: str, column: Column, rows: Rows, directory: Path) -> None:
+    for start in range(0, rows.shape[0], _RAGGED_ROWS_AT_ONCE):
+        count = min(_RAGGED_ROWS_AT_ONCE, rows.shape[0] - start)
+        arrays = [np.asarray(row) for row in rows[start : start + count]]
+        if len(arrays) != count or any(
+            not a.ndim or describe(name, a.dtype, a.shape[1:]) != column.item for a in arrays
+        ):
+            raise SchemaError(f"Some of the rows of {name!r} from {start} on are missing, or are not {column}.")
+        with writing(directory):
+            writer.append(np.fromiter((array.astype(column.dtype, copy=False) for array in arrays), object, count))
 
 
 def append_episode(writer: ColumnWriter, name: str, column: Column, pieces: Sequence[Rows], directory: Path) -> None:
@@ -234,7 +253,7 @@ class SegmentBuilder:
 
     @property
     def raw_bytes(self) -> int:
-        return self._fixed_bytes + (self._files.text_bytes if self._files else 0)
+        return self._fixed_bytes + (self._files.varying_bytes if self._files else 0)
 
     @property
     def working_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format import disk
 from rolloutstore.format.disk import RowSpool
 from rolloutstore.format.schema import Column, describe, is_wide
-from rolloutstore.writing.episode_input import flatten, has_dtype
+from rolloutstore.writing.episode_input import RaggedRows, flatten, has_dtype
 
 
 class _StepRows:
@@ -24,10 +24,13 @@ class _StepRows:
         self._spool = RowSpool(path, column) if typed and is_wide(column) else None
         self._rows: list[Any] = []
 
-    def check(self, name: str, column: Column) -> None:
+    def check(self, name: str, column: Column, value: Any) -> None:
         first = self._column
         if (column.shape, column.is_text) != (first.shape, first.is_text) or (self._spool and column != first):
-            raise SchemaError(f"{name!r} is {column} in this step, and was {first} in the first. Keep it the same.")
+            raise SchemaError(
+                f"{name!r} is {column} in this step, and was {first} in the first. Keep it the same, or if its length "
+                f"changes, open the Writer with ragged=[{name!r}]."
+            )
 
     def append(self, value: Any) -> None:
         if self._spool:
@@ -41,14 +44,46 @@ class _StepRows:
         return self._spool.rows() if self._spool else self._rows
 
 
+class _RaggedStepRows:
+    """Rows of changing length stream to disk as items. The first row that has any fixes their dtype and shape."""
+
+    def __init__(self, path: Path, column: Column, typed: bool) -> None:
+        self._path, self._column, self._spool = path, column, RowSpool(path, column.item)
+        self._counts: list[int] = []
+
+    def check(self, name: str, column: Column, value: Any) -> None:
+        if len(value) and any(self._counts) and column != self._column:
+            raise SchemaError(f"{name!r} is {column} in this step, and was {self._column}. Only its length may change.")
+
+    def append(self, value: Any) -> None:
+        items = np.asarray(value)
+        if len(items) and not any(self._counts):
+            self._column = Column(items.dtype.newbyteorder("="), (None, *items.shape[1:]))
+            self._spool = RowSpool(self._path, self._column.item)
+        if len(items):
+            self._spool.append(items.astype(self._column.dtype, copy=False))
+        self._counts.append(len(items))
+
+    def rows(self) -> Any:
+        return (
+            RaggedRows(self._spool.rows(), self._counts)
+            if any(self._counts)
+            else [self._spool.rows()] * len(self._counts)
+        )
+
+
 class OpenEpisode:
     """From `Writer.episode()`. It joins the writer at `end()`, or when its `with` block ends normally."""
 
     def __init__(
-        self, scratch: Path, meta: Mapping[str, Any], finish: Callable[[dict[str, Any], dict[str, Any]], None]
+        self,
+        scratch: Path,
+        meta: Mapping[str, Any],
+        ragged: Collection[str],
+        finish: Callable[[dict[str, Any], dict[str, Any]], None],
     ) -> None:
-        self._scratch, self._finish = scratch, finish
-        self._columns: dict[str, _StepRows] = {}
+        self._scratch, self._ragged, self._finish = scratch, ragged, finish
+        self._columns: dict[str, _StepRows | _RaggedStepRows] = {}
         self._steps = 0
         self._open = True
         self.meta = copy.deepcopy(dict(meta))
@@ -89,14 +124,16 @@ class OpenEpisode:
     def _append(self, row: Mapping[str, Any]) -> None:
         if not self._open:
             raise ArgumentError("This episode has ended. Start another with writer.episode().")
-        columns = {name: _describe_row(name, value) for name, value in row.items()}
+        columns = {name: _describe_row(name, value, name in self._ragged) for name, value in row.items()}
         if not self._steps:
             self._columns = {
-                name: _StepRows(self._scratch / str(number), column, has_dtype(row[name]))
+                name: (_RaggedStepRows if column.is_ragged else _StepRows)(
+                    self._scratch / str(number), column, has_dtype(row[name])
+                )
                 for number, (name, column) in enumerate(columns.items())
             }
         for name, column in columns.items():
-            self._columns[name].check(name, column)
+            self._columns[name].check(name, column, row[name])
         try:
             with disk.storage_errors(f"write to {str(self._scratch)!r}"):
                 if not self._steps:
@@ -116,11 +153,13 @@ class OpenEpisode:
         self.discard()
 
 
-def _describe_row(name: str, value: Any) -> Column:
+def _describe_row(name: str, value: Any, is_ragged: bool) -> Column:
     try:
         array = np.asarray(value)
     except ValueError:
         raise SchemaError(f"{name!r} is ragged in this step. Pad it to one shape.") from None
     if array.dtype.kind == "O" and not isinstance(value, str):
         raise SchemaError(f"{name!r} is a {type(value).__name__} in this step. Give a number, array or string.")
-    return describe(name, array.dtype, array.shape)
+    if is_ragged and not array.ndim:
+        raise SchemaError(f"{name!r} is one value in this step, but has rows of changing length. Give a list or array.")
+    return describe(name, array.dtype, (None, *array.shape[1:]) if is_ragged else array.shape)

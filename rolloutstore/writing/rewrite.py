@@ -19,7 +19,7 @@ from rolloutstore.format.disk import FileEntry
 from rolloutstore.format.manifest import Manifest
 from rolloutstore.format.schema import Column, Schema, extra_rows
 from rolloutstore.format.segment import Location, SegmentEntry, gaps_of
-from rolloutstore.format.storage import ColumnWriter, Encoding, Written, slices
+from rolloutstore.format.storage import ColumnWriter, Encoding, Written, blank_rows, slices
 from rolloutstore.indices import Indices
 from rolloutstore.media.encode import encode_exactly
 from rolloutstore.media.encoded import EncodedRows
@@ -158,9 +158,7 @@ class ColumnPatch:
                 return
             writer.announce(np.diff(bounds))
             for part in slices(int(bounds[-1] - bounds[0]), column.row_bytes):
-                writer.append(
-                    np.full((part.stop - part.start, *column.shape), "" if column.is_text else 0, column.dtype)
-                )
+                writer.append(blank_rows(column, part.stop - part.start))
 
 
 def resized_column(column: Column, size: Size | None) -> Column:
@@ -207,9 +205,9 @@ def stored_alike(first: SegmentEntry, second: SegmentEntry, *, exactly: bool) ->
 def working_bytes(entry: SegmentEntry, schema: Schema, choice: CodecChoice | None = None) -> int:
     """What the segment's episodes count towards a segment's size, also once they are stored under `choice`.
 
-    That is their decoded rows, but text, values, JPEG and video as they are stored.
+    That is their decoded rows, but text, rows of changing length, values, JPEG and video as they are stored.
     """
-    texts = {location.file for name, location in entry.columns.items() if schema.columns[name].is_text}
+    texts = {location.file for name, location in entry.columns.items() if schema.columns[name].in_array.is_text}
     total = sum(entry.files[file].size for file in {entry.table, *texts})
     for name, location in entry.columns.items():
         column = schema.columns[name]

@@ -1,12 +1,13 @@
 """Appends episodes to a store. Any number of writers may do so at once."""
 
 import atexit
+import copy
 import os
 import shutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import Self
 
-from rolloutstore.arguments import check_keys, option_for, plain_json, whole_number
+from rolloutstore.arguments import check_keys, listed, option_for, plain_json, whole_number
 from rolloutstore.errors import (
     ArgumentError,
     RolloutStoreError,
@@ -30,8 +31,8 @@ from rolloutstore.messages import warn
 from rolloutstore.urls import store_root
 from rolloutstore.writing import compaction, garbage
 from rolloutstore.writing.compaction import evict
-from rolloutstore.writing.episode_input import as_rows, count_steps, flatten
-from rolloutstore.writing.new_segment import SEGMENT_BYTES, EpisodeData, SegmentBuilder, StagedSegment, schema_of
+from rolloutstore.writing.episode_input import as_rows, count_steps, flatten, has_dtype
+from rolloutstore.writing.new_segment import SEGMENT_BYTES, EpisodeData, Rows, SegmentBuilder, StagedSegment, schema_of
 from rolloutstore.writing.open_episode import OpenEpisode
 from rolloutstore.writing.staging import Staging
 from rolloutstore.writing.transaction import (
@@ -92,7 +93,8 @@ class Writer:
     """Creates the store at `path`, or appends to it. Episodes are durable and visible once committed.
 
     Past `capacity` steps, the oldest whole episodes leave. `dtypes` casts the named columns or groups.
-    `codec` is one name, or a dict from columns or groups to names.
+    `codec` is one name, or a dict from columns or groups to names. `ragged` names the columns whose rows have
+    changing length, which is needed only where the first episode does not show it.
     """
 
     def __init__(
@@ -104,11 +106,12 @@ class Writer:
         dtypes: Mapping[str, DTypeLike] | None = None,
         alignment: str | None = None,
         attrs: Mapping[str, Any] | None = None,
+        ragged: str | Sequence[str] = (),
     ) -> None:
         CodecChoice(codec)  # raises before a store is made
         self._root, self._codec = store_root(path), codec
         self._capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._dtypes = _as_dtypes(dtypes or {})
+        self._dtypes, self._ragged = _as_dtypes(dtypes or {}), listed(ragged)
         manifest = self._open(alignment, plain_json(attrs or {}))
         self._uuid, self._schema = manifest.uuid, manifest.schema
         self._tidy()  # first, since even a folder takes room on a full disk
@@ -147,11 +150,16 @@ class Writer:
             if not self._schema.columns:
                 self._schema = read_manifest(self._root).schema  # another writer may have been first
             stored = self._schema.columns
-            rows, before = (
-                {n: as_rows(n, value, stored.get(n), option_for(n, self._dtypes)) for n, value in tree.items()}
-                for tree in (flatten(columns), flatten(history or {}))
-            )
+            rows = {name: self._as_rows(name, value, False) for name, value in flatten(columns).items()}
+            before = {
+                name: self._as_rows(name, value, name in rows and None in rows[name].shape)
+                for name, value in flatten(history or {}).items()
+            }
             self._add(EpisodeData(count_steps(rows, stored), rows, before, flatten(meta or {}), source))
+
+    def _as_rows(self, name: str, value: Any, is_ragged: bool) -> Rows:
+        stored, dtype = self._schema.columns.get(name), option_for(name, self._dtypes)
+        return as_rows(name, value, stored, dtype, is_ragged or name in self._ragged)
 
     def episode(
         self,
@@ -163,10 +171,14 @@ class Writer:
         """Starts an episode to fill step by step. Several may be open at once."""
         with self._exclusive():
             self._prepare()
-        before = {name: np.array(rows) for name, rows in flatten(history or {}).items()}
+        before = {
+            name: copy.deepcopy(rows[:]) if has_dtype(rows) else copy.deepcopy(rows)
+            for name, rows in flatten(history or {}).items()
+        }
         return OpenEpisode(
             self._staging.new_directory(),
             meta or {},
+            {*self._ragged, *(name for name, column in self._schema.columns.items() if column.is_ragged)},
             lambda columns, values: self.add(columns, meta=values, history=before, source=source),
         )
 
@@ -239,7 +251,8 @@ class Writer:
             schema = self._uncommitted.joined_to(latest).accepting(incoming)
         if any(schema.values[name] != value for name, value in self._schema.values.items() if name in schema.values):
             check_widening(self._root, read_manifest(self._root), schema)
-        if self._dtypes and not self._has_added:
+        if not self._has_added:
+            check_keys("ragged", self._ragged, schema.columns)
             check_keys("dtypes", self._dtypes, [*schema.columns, *schema.values])
         builder = self._uncommitted.builder
         if builder.working_bytes >= SEGMENT_BYTES or builder.schema.columns != incoming.columns:

@@ -92,7 +92,7 @@ def test_nothing_is_visible_before_a_commit(tmp_path):
         ({"obs": GOOD["obs"]}, {}, "lacks 'action'"),
         ({"obs": GOOD["obs"], "actions": GOOD["action"]}, {}, "Did you mean 'action'"),
         ({**GOOD, "action": np.zeros(3, complex)}, {}, "complex128"),
-        ({**GOOD, "action": [[1], [2, 3], [4]]}, {}, "differ in shape"),
+        ({**GOOD, "action": [[1], [2, 3], [4]]}, {}, "change in length"),
         ({**GOOD, "action": 3}, {}, "meta="),
         ({}, {}, "empty"),
         (GOOD, {"history": {"obs": GOOD["obs"]}}, "4 history rows"),

@@ -203,7 +203,7 @@ def pair(stores, first, second, **options):
         (lambda s: mix_of(s, weights=dict.fromkeys(s, 0)), "Every weight is 0"),
         (lambda s: rs.Loader(mix_of(s), 2, sampler=rs.Lanes()), "A Mix takes"),
         (lambda s: rs.Loader(mix_of(s), 2, sampler=rs.Tasks("task", 1, 1)), "A Mix takes"),
-        (lambda s: rs.Loader(mix_of(s), 2, sampler=[0, 1]), "A Mix takes"),
+        (lambda s: rs.Loader(mix_of(s), 2, sampler=[0, 1]), r"mix.once\(\)"),
         (lambda s: len(rs.Loader(mix_of(s), 2)), "Mix is endless"),
         (lambda s: mix_of(s, fields=[rs.Field("arm", pad_to=3)]), "is 4 wide"),
         (lambda s: mix_of(s, fields=[rs.Field("reward", stack=2, pad_to=3)]), "no axis"),

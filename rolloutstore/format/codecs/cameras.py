@@ -43,7 +43,7 @@ OpenFile = Callable[[str], FileBytes]
 
 def holds_frames(column: Column) -> bool:
     """Whether its rows are uint8 RGB or grey pictures, with their channels last."""
-    shape = column.shape
+    shape = column.in_array.shape
     return column.dtype == np.uint8 and len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and max(shape) <= _MAX_SIDE
 
 
@@ -293,7 +293,7 @@ class _JpegWriter(ColumnWriter):
         buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._data.rows())]
         frames = pa.Array.from_buffers(pa.large_binary(), len(self._sizes), buffers)
         entry, offsets = arrow.write_table(self._folder / JPEG.file, {"jpeg": frames})
-        return entry, offsets["jpeg"]
+        return entry, offsets["jpeg"][-1]
 
 
 class _VideoWriter(ColumnWriter):

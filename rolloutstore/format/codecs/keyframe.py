@@ -46,7 +46,7 @@ class Keyframes(Codec):
         return _KeyframeWriter(folder, stem, column)
 
     def check(self, location: Location, column: Column, rows: int, size: int) -> None:
-        if not is_shard(location.file) or column.is_text:
+        if not is_shard(location.file) or column.in_array.is_text:
             raise ValueError("a column lies in the wrong kind of file")
         if not 1 <= location.chunk_rows <= min(_CHUNK_ROWS, chunks.MAX_CHUNK_BYTES // column.row_bytes):
             raise ValueError("a chunk is empty or too large")

@@ -1,4 +1,4 @@
-"""`arrow`: narrow columns and text, uncompressed in an Arrow file that several columns may share."""
+"""`arrow`: narrow columns, text and rows of changing length, uncompressed in an Arrow file."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -34,15 +34,17 @@ class _Arrow(Codec):
         if not location.file.endswith(".arrow"):
             raise ValueError("a column lies in the wrong kind of file")
         check_text(location.field, "A field")
-        if location.offset + value_bytes(column, rows) > size:
+        start = location.ends if column.is_ragged else location.offset
+        if start > size - value_bytes(column.in_array, rows + column.is_ragged):
             raise ValueError("a column is larger than its file")
 
     def open(self, open_file: Callable[[str], FileBytes], location: Location, column: Column, rows: int) -> Storage:
-        return (_Texts if column.is_text else _Numbers)(open_file(location.file), location, column, rows)
+        kind = _Texts if column.is_text else _RaggedRows if column.is_ragged else _Numbers
+        return kind(open_file(location.file), location, column, rows)
 
 
 def value_bytes(column: Column, rows: int) -> int:
-    """What the rows take in a file. Of text, that is their offsets alone."""
+    """What the rows take in a file. Of text and rows of changing length, that is their offsets alone."""
     return math.ceil(rows * column.row_bytes / (8 if column.dtype.kind == "b" else 1))
 
 
@@ -77,26 +79,80 @@ class _Texts(Storage):
         return 0
 
 
+class _RaggedRows(Storage):
+    """It gives read-only views of the file, so that a reader which picks some items copies only those."""
+
+    def __init__(self, file: FileBytes, location: Location, column: Column, rows: int) -> None:
+        super().__init__(column, rows)
+        start, self._file, self._offset = location.ends, file, location.offset
+        self._ends = np.frombuffer(file.checked_part(start, start + 8 * (rows + 1)).tobytes(), "<i8")
+        self._is_bits, self._item_bytes = column.dtype.kind == "b", column.item.row_bytes
+        size = value_bytes(column.item, int(self._ends[-1]))
+        if self._ends[0] or (np.diff(self._ends) < 0).any() or self._offset + size > file.entry.size:
+            raise BadFileError(f"the lengths of its {location.field!r} are impossible")
+        self._values = file.data[self._offset : self._offset + size].view()
+        self._values.flags.writeable = False
+        self._items = None if self._is_bits else self._values.view(column.dtype).reshape(-1, *column.item.shape)
+
+    def _byte_ranges(self, rows: Indices, count: int) -> tuple[Indices, Indices]:
+        size, per_byte = self._item_bytes, 8 if self._is_bits else 1
+        starts, stops = self._ends[rows] * size // per_byte, -(-self._ends[rows + count] * size // per_byte)
+        return self._offset + starts, self._offset + stops
+
+    def fetch(self, rows: Indices, count: int) -> None:
+        self._file.ensure_blocks(*self._byte_ranges(rows, count))
+
+    def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
+        starts, stops = self._byte_ranges(rows, count)
+        unchecked = np.append(0, np.cumsum(self._file.flags(self._file.entry.blocks) == 0))
+        for run in np.flatnonzero(unchecked[-(-stops // BLOCK_BYTES)] > unchecked[starts // BLOCK_BYTES]).tolist():
+            self._file.checked_part(int(starts[run]), int(stops[run]))
+        ends = self._ends[rows[:, None] + np.arange(count + 1)].tolist()
+        for run, own in zip(runs.tolist(), ends, strict=True):
+            for step in range(count):
+                out[run, step] = self._row(own[step], own[step + 1])
+        return 0
+
+    def _row(self, first: int, stop: int) -> NDArray[Any]:
+        if self._items is not None:
+            return self._items[first:stop]
+        first, stop = first * self._item_bytes, stop * self._item_bytes
+        bits = np.unpackbits(self._values[first // 8 : -(-stop // 8)], bitorder="little")
+        return bits[first % 8 : first % 8 + stop - first].view(bool).reshape(-1, *self.column.item.shape)
+
+
 class FieldWriter(ColumnWriter):
     """Collects one field of an Arrow file."""
 
     def __init__(self, folder: Path, stem: str, column: Column) -> None:
         self._folder, self._stem, self._column = folder, stem, column
-        # Text is kept as Arrow has it: the bytes of all rows, and where each row ends among them.
-        self._values = RowSpool(folder / f"{stem}.rows", _BYTE if column.is_text else column)
+        # Rows of changing length are kept as Arrow has them: all their items, and where each row ends among those.
+        self._item = _BYTE if column.is_text else column.item if column.is_ragged else column
+        self._values = RowSpool(folder / f"{stem}.rows", self._item)
         self._ends = [0]
 
     @property
-    def text_bytes(self) -> int:
-        return self._ends[-1]
+    def varying_bytes(self) -> int:
+        """Of text, or of rows of changing length."""
+        return self._ends[-1] * self._item.row_bytes
 
     def append(self, rows: NDArray[Any]) -> None:
-        if not self._column.is_text:
+        if not rows.dtype.hasobject:
             self._values.append(rows)
             return
-        for text in rows.tolist():
-            self._values.append(np.frombuffer(text.encode(), np.uint8))
-            self._ends.append(self._values.mark())
+        for row in rows.tolist():
+            items = np.frombuffer(row.encode(), np.uint8) if self._column.is_text else row
+            self._values.append(items)
+            self._ends.append(self._ends[-1] + len(items))
+
+    def location(self, file: str, field: str, buffers: list[int]) -> Location:
+        return Location(
+            "arrow",
+            file,
+            field,
+            0 if self._column.is_text else buffers[-1],
+            ends=buffers[1] if self._column.is_ragged else 0,
+        )
 
     def mark(self) -> Any:
         return self._values.mark(), len(self._ends)
@@ -115,6 +171,8 @@ class FieldWriter(ColumnWriter):
     def array(self) -> pa.Array:
         if self._column.is_text:
             return arrow.text_array(np.array(self._ends, np.int64), self._values.rows())
+        if self._column.is_ragged:
+            return arrow.ragged_array(np.array(self._ends, np.int64), self._values.rows())
         return arrow.to_arrow(self._values.rows())
 
 
@@ -125,7 +183,7 @@ def write_fields(
     entry, offsets = arrow.write_table(folder / file, {name: writer.array() for name, writer in fields.items()})
     for writer in fields.values():
         writer.discard()
-    return {name: Location("arrow", file, name, offsets[name]) for name in fields}, {file: entry}
+    return {name: writer.location(file, name, offsets[name]) for name, writer in fields.items()}, {file: entry}
 
 
 ARROW = _Arrow()

@@ -1,12 +1,7 @@
-/* Index arithmetic for samplers. twin_draw.py defines each function in a few lines of NumPy. */
+/* Index arithmetic for samplers. twin.py defines each function in a few lines of NumPy. */
 #include "kernel.h"
 
 enum { ROUNDS = 4, MIN_BITS = 8, FAN = 8, MAX_LEVELS = 24, LANES = 16 };
-
-INLINE uint64_t scramble(uint64_t value) {
-    value *= 0x9E3779B97F4A7C15u;
-    return (value ^ value >> 32) * 0xD6E8FEB86659FD93u >> 32;
-}
 
 /* A Feistel network over the next power of two, applied again until the result is below `size`. */
 void permute(int64_t *indices, size_t count, uint64_t size, uint64_t key) {

@@ -90,6 +90,17 @@ typedef struct {
 
 Status gather(Gather *job);
 
+/* 32 well-mixed bits for each value. */
+INLINE uint64_t scramble(uint64_t value) {
+    value *= 0x9E3779B97F4A7C15u;
+    return (value ^ value >> 32) * 0xD6E8FEB86659FD93u >> 32;
+}
+
+/* items.c: copies a row that has at most `wanted` items and pads it with zeros, or else picks that many distinct items.
+ * `items` is below 2 ** 32, and `scratch` has room for wanted + items / 32 + 1 numbers. */
+void pick_items(const uint8_t *row, size_t items, size_t item_bytes, uint64_t key, size_t wanted, uint32_t *scratch,
+                uint8_t *out);
+
 /* draw.c: index arithmetic for samplers. */
 void permute(int64_t *indices, size_t count, uint64_t size, uint64_t key);
 void locate(const int64_t *bounds, size_t bound_count, const int64_t *indices, size_t count, int64_t *out);

@@ -224,6 +224,42 @@ METHOD(py_tree_draw) {
     Py_RETURN_NONE;
 }
 
+static PyObject *pick_from_rows(Py_buffer *rows, size_t count, size_t item_bytes, const uint64_t *keys, size_t wanted,
+                                uint8_t *out) {
+    size_t longest = 0;
+    for (size_t i = 0; i < count; i++)
+        if ((size_t)rows[i].len / item_bytes > longest) longest = (size_t)rows[i].len / item_bytes;
+    REQUIRE(longest <= UINT32_MAX);
+    uint32_t *scratch = malloc((wanted + longest / 32 + 1) * sizeof *scratch);
+    if (!scratch) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) {
+        size_t items = (size_t)rows[i].len / item_bytes;
+        pick_items(rows[i].buf, items, item_bytes, keys[i], wanted, scratch, out + i * wanted * item_bytes);
+    }
+    Py_END_ALLOW_THREADS
+    free(scratch);
+    Py_RETURN_NONE;
+}
+
+METHOD(py_pick_items) {
+    Py_buffer *keys = buffers, *out = buffers + 1;
+    PyObject *list, *result = NULL;
+    Py_ssize_t item_bytes, wanted;
+    size_t row_bytes, bytes, count, held = 0;
+    if (!PyArg_ParseTuple(args, "O!ny*nw*", &PyList_Type, &list, &item_bytes, keys, &wanted, out)) return NULL;
+    count = (size_t)PyList_Size(list);
+    REQUIRE(item_bytes > 0 && wanted > 0 && count > 0 && ITEMS(keys) == count);
+    REQUIRE(multiply(wanted, item_bytes, &row_bytes) && multiply(count, row_bytes, &bytes) && bytes == (size_t)out->len);
+    Py_buffer *rows = malloc(count * sizeof *rows);
+    if (!rows) return PyErr_NoMemory();
+    while (held < count && !PyObject_GetBuffer(PyList_GetItem(list, (Py_ssize_t)held), rows + held, PyBUF_SIMPLE)) held++;
+    if (held == count) result = pick_from_rows(rows, count, item_bytes, keys->buf, wanted, out->buf);
+    while (held) PyBuffer_Release(rows + --held);
+    free(rows);
+    return result;
+}
+
 /* Turns the vector paths on, if wanted and the CPU has them, and returns the name of the paths that run. */
 static PyObject *py_use_vectors(PyObject *module, PyObject *wanted) {
     use_vectors = wanted == Py_True && has_vectors();
@@ -235,6 +271,7 @@ static PyMethodDef methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"convert", py_convert, METH_VARARGS, NULL},
     {"encode_keyframes", py_encode_keyframes, METH_VARARGS, NULL},
+    {"pick_items", py_pick_items, METH_VARARGS, NULL},
     {"permute", py_permute, METH_VARARGS, NULL},
     {"locate", py_locate, METH_VARARGS, NULL},
     {"tree_set", py_tree_set, METH_VARARGS, NULL},

@@ -28,7 +28,8 @@ class Field(FormattedField):
     `stack=k` adds an axis after time with the k latest rows; before step 0 it reads stored history, else
     repeats the first row. Then come `dtype`, `scale`, `normalize`, `channels_first`, and last `fill`, the
     value of missing rows: a number, or "edge" for the nearest row that exists. `pad_to` widens the last axis
-    with `fill`, and adds `_width/<name>`.
+    with `fill`, and adds `_width/<name>`. Rows of changing length are padded to the batch's longest, or padded and
+    sampled to `items`, and add `_count/<name>`.
     """
 
     column: str
@@ -67,7 +68,7 @@ class FormattedReader(Reader):
     def __init__(self, store: ReadOnlyStore, name: str, column: str, field: FormattedField) -> None:
         self._name, self._field, self.columns = name, field, (column,)
         self._view = snapshot_of(store).column(column)
-        self._format = RowFormat(field, column, self._view.column)
+        self._format = RowFormat(field, column, self._view.column.in_array)
         self._shape = (field.stack, *self._format.shape) if field.stack else self._format.shape
         self._consider_scattering(1)
         back = np.arange(field.stack or 1)
@@ -79,7 +80,7 @@ class FormattedReader(Reader):
     def _consider_scattering(self, rows: int) -> None:
         """`rows` are read from each place."""
         column = self._view.column
-        if self._format.is_one_gather and not column.is_text and rows * column.row_bytes >= _SCATTERED_BYTES:
+        if self._format.is_one_gather and not column.in_array.is_text and rows * column.row_bytes >= _SCATTERED_BYTES:
             self.scatters = (self._name,)
 
     def _stacked(self, t: Indices) -> Indices:
@@ -98,7 +99,7 @@ class FormattedReader(Reader):
         self.served_bytes += places.rows.size * count * view.column.row_bytes
 
     def _pad(self, out: NDArray[Any], exist: Flags) -> None:
-        if not self._view.column.is_text:
+        if not self._view.column.in_array.is_text:
             out[~exist] = 0 if self._field.fill == "edge" else self._field.fill
 
 
@@ -202,7 +203,7 @@ class _LatentReader(Reader):
         )
         self._mu, self._spread = (StepReader(store, name, field, geometry) for field in fields)
         mu, logvar = (store.schema[column] for column in self.columns)
-        if (mu.shape, mu.final) != (logvar.shape, logvar.final):
+        if (mu.shape, mu.final) != (logvar.shape, logvar.final) or mu.is_ragged:
             raise ArgumentError(f"{latent.mu!r} is {mu} and {latent.logvar!r} is {logvar}. A Latent needs them alike.")
         self.row_range = self._mu.row_range
 

@@ -131,6 +131,11 @@ class Reader:
         """What `fill` will read, so that it can be fetched early. A miss costs only time."""
         return ()
 
+    def rows_that_exist(self, cursor: Cursor) -> Flags:
+        """[batch, time]: which of the rows that it serves are no padding."""
+        row_range = self.row_range or RowRange(0, None, 1, 0)
+        return cursor.steps(*row_range.grid).exist(row_range.extra)
+
     def latest_starts(self, usable: Flags) -> Indices | None:
         """For each episode, the last start at which the data that it needs was stored."""
         return None

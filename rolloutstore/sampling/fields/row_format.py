@@ -39,9 +39,10 @@ class FormattedField(AnyField):
     fill: float | Literal["edge"] = 0
     pad_to: int | None = None
     resize: int | tuple[int, int] | None = None
+    items: int | None = None
 
     def __post_init__(self) -> None:
-        keep_whole_numbers(self, stack=1, pad_to=1, optional=("stack", "pad_to"))
+        keep_whole_numbers(self, stack=1, pad_to=1, items=1, optional=("stack", "pad_to", "items"))
         if self.resize is not None:
             object.__setattr__(self, "resize", picture_size(self.resize))
         if self.scale is not None and not (isinstance(self.scale, numbers.Real) and math.isfinite(self.scale)):
@@ -58,6 +59,10 @@ class FormattedField(AnyField):
             raise ArgumentError(f"fill must be a number or 'edge', not {self.fill!r}.")
         if self.dtype is not None and numeric_dtype(self.dtype).kind != "f" and self.rescales:
             raise ArgumentError(f"scale and normalize need a float dtype, not {self.dtype}. Leave dtype out.")
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        return self.normalize.standard() if isinstance(self.normalize, Stats) else self.normalize
 
     @property
     def rescales(self) -> bool:
@@ -100,7 +105,7 @@ class RowFormat:
             raise ArgumentError(f"{self._name!r} is text, so it has no dtype, scale or normalize. Remove them.")
         self._working = np.promote_types(self.dtype, np.float32) if options.rescales else self.dtype
         self.shape, self._channels = self._arrange(options)
-        self._center_and_spread = self._normalization(options.normalize)
+        self._center_and_spread = self._normalization(options.normalizer)
         self._clip = getattr(options.normalize, "clip", None)
         self._conversion = self._kernel_conversion()
         self._check_fill(options.fill)
@@ -132,10 +137,9 @@ class RowFormat:
     def _transposed(self, rows: NDArray[Any]) -> NDArray[Any]:
         return (np.moveaxis(rows, -1, 1) if self._channels > 1 else rows).reshape(len(rows), *self.shape)
 
-    def _normalization(self, normalize: Stats | Normalizer | None) -> list[NDArray[Any]]:
-        if normalize is None:
+    def _normalization(self, normalizer: Normalizer | None) -> list[NDArray[Any]]:
+        if normalizer is None:
             return []
-        normalizer = normalize.standard() if isinstance(normalize, Stats) else normalize
         try:
             parts = [np.broadcast_to(part, (1, *self._stored.shape)) for part in (normalizer.center, normalizer.spread)]
         except ValueError:

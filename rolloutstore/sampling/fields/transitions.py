@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.arguments import keep_whole_numbers, number_between
 from rolloutstore.errors import ArgumentError
-from rolloutstore.format.schema import DTYPES
+from rolloutstore.format.schema import DTYPES, is_one_number
 from rolloutstore.indices import Flags, Indices, expand_runs
 from rolloutstore.sampling.fields.field import FormattedReader
 from rolloutstore.sampling.fields.reader import FLOAT32, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
@@ -98,7 +98,7 @@ def _row_range(store: ReadOnlyStore, field: Next | NStep) -> RowRange:
 
 def _one_a_step(snapshot: Snapshot, name: str, purpose: str, kind: str) -> ColumnView:
     view = snapshot.column(name)
-    if view.column.is_text or np.prod(view.column.shape) != 1:
+    if not is_one_number(view.column):
         raise ArgumentError(f"{name!r} is {view.column}. {purpose} needs a column with one {kind} a step.")
     return view
 
@@ -110,7 +110,7 @@ class _Terminations:
         if name is None:
             name = next((usual for usual in ("terminated", "is_terminal") if usual in store.schema), None)
         self.is_unknown = name is None
-        self.candidates = [name for name, c in store.schema.items() if _MAY_END.search(name) and np.prod(c.shape) == 1]
+        self.candidates = [name for name, c in store.schema.items() if _MAY_END.search(name) and is_one_number(c)]
         self._snapshot = snapshot_of(store)
         self.view = view = _one_a_step(self._snapshot, name, "Termination", "flag") if name else None
         # With a final row, `is_terminal` describes observations, so a step's flag is in the row after it.
@@ -184,6 +184,10 @@ class _NextReader(FormattedReader):
         ahead = self._n - (self._stored_next is not None)
         yield self._stored_next or self._view, episodes, first + ahead - self._back.max(), last + ahead
 
+    def rows_that_exist(self, cursor: Cursor) -> Flags:
+        _, t, lengths = cursor.steps(*self.row_range.grid)
+        return super().rows_that_exist(cursor) & (self._has_last | (t + self._n < lengths))
+
     def fill(self, cursor: Cursor, out: Arrays) -> None:
         target, is_edge = out[self._name], self._field.fill == "edge"
         if cursor.is_simple and self._n == 1 and self._has_last and not self._field.stack:
@@ -220,8 +224,10 @@ class _NStepReader(Reader):
         )
         self._rewards, self._terminations = snapshot.column(field.column), _Terminations(store, field.terminated)
         flags = self._terminations.view
-        if self._rewards.column.is_text:
-            raise ArgumentError(f"{field.column!r} is text. NStep sums a numeric column.")
+        if self._rewards.column.in_array.is_text:
+            raise ArgumentError(
+                f"{field.column!r} is {self._rewards.column}. NStep sums rows of numbers of one length."
+            )
         if self._terminations.is_unknown and field.discount is None:  # a discount of 0 marks a termination too
             self._terminations.refuse_to_guess("NStep")
         self.columns = (field.column,) if field.discount is None else (field.column, field.discount)
