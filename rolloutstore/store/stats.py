@@ -1,7 +1,7 @@
 """Statistics of a column, in one pass and bounded memory, and the normalisations that follow from them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -133,13 +133,17 @@ def stats_of(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...], quantiles: 
     mean, squares = np.zeros(shape), np.zeros(shape)
     low, high = np.full(shape, np.nan), np.full(shape, np.nan)
     with np.errstate(all="ignore"):
-        for piece in pieces:
+        for piece in _laid_out(pieces, shape):
             if shares:
                 streamed.add(piece)
             values = piece.astype(np.float64)
-            low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
-            known: Any = ~np.isnan(values) if piece.dtype.kind == "f" else True
-            count = len(values) if known is True else known.sum(axis=0)
+            piece_low, piece_high = piece.min(axis=0), piece.max(axis=0)
+            count: Any = len(values)
+            known: Any = True
+            if np.isnan(piece_low).any():
+                known = ~np.isnan(values)
+                count, piece_low, piece_high = known.sum(axis=0), np.fmin.reduce(values), np.fmax.reduce(values)
+            low, high = np.fmin(low, piece_low), np.fmax(high, piece_high)
             piece_mean = values.sum(axis=0, where=known) / np.maximum(count, 1)
             values -= piece_mean
             gap, share = piece_mean - mean, count / np.maximum(seen + count, 1)
@@ -152,22 +156,33 @@ def stats_of(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...], quantiles: 
     return Stats(mean, std, low, high, rows, rows - seen, quantiles=found, rank_error=error)
 
 
+def _laid_out(pieces: Iterable[NDArray[Any]], shape: tuple[int, ...]) -> Iterator[NDArray[Any]]:
+    """Pieces that fit the CPU's cache. NumPy is slow along a short last axis, so narrow rows go element by element."""
+    elements = math.prod(shape)
+    step = max(_FEWEST_ROWS, _CACHED_ELEMENTS // elements)
+    for piece in pieces:
+        for first in range(0, len(piece), step):
+            rows = piece[first : first + step]
+            yield np.moveaxis(np.moveaxis(rows, 0, -1).copy(), -1, 0) if elements < _FEWEST_ROWS else rows
+
+
+_CACHED_ELEMENTS = 1 << 17
 _LEVEL_ELEMENTS = 1 << 22
 _FEWEST_ROWS, _MOST_ROWS = 256, 1 << 16
 _SORTED_AT_ONCE = 1 << 20
 
 
 class _StreamingQuantiles:
-    """A row of level h stands for 2 ** h rows. A full level is sorted, and every second row moves up.
+    """A row of level h stands for 4 ** h rows. A full level is sorted, and a middle one of each four rows moves up.
 
-    That changes any value's rank by at most 2 ** h, so the error is known. Nothing is random.
+    That changes any value's rank by at most 2 * 4 ** h, so the error is known. Nothing is random.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self._elements = shape, math.prod(shape)
         self._capacity = min(_MOST_ROWS, max(_FEWEST_ROWS, _LEVEL_ELEMENTS // max(1, self._elements)))
         self._levels: list[list[NDArray[Any]]] = []  # pieces of [elements, rows]
-        self._halvings = 0
+        self._turn = 0
         self.rank_error = 0  # in rows
 
     def add(self, rows: NDArray[Any]) -> None:
@@ -177,19 +192,19 @@ class _StreamingQuantiles:
                 self._levels.append([])
             level = self._levels[height]
             level.append(values)
-            if sum(piece.shape[1] for piece in level) <= self._capacity:
+            if (count := sum(piece.shape[1] for piece in level)) <= self._capacity:
                 return
-            values = np.ascontiguousarray(np.concatenate(level, axis=1))
+            values = np.concatenate(level, axis=1, out=np.empty((self._elements, count), np.result_type(*level)))
             values.sort()
-            paired = values.shape[1] // 2 * 2
-            level[:] = [values[:, paired:].copy()]
-            self._halvings, self.rank_error = self._halvings + 1, self.rank_error + 2**height
-            values = values[:, self._halvings % 2 : paired : 2].copy()  # in turns, so that the errors tend to cancel
+            grouped = values.shape[1] // 4 * 4
+            level[:] = [values[:, grouped:].copy()]
+            self._turn, self.rank_error = 1 - self._turn, self.rank_error + 2 * 4**height
+            values = values[:, 1 + self._turn : grouped : 4].copy()  # in turns, so that the errors tend to cancel
 
     def quantiles(self, shares: Sequence[float]) -> NDArray[np.float64]:
         """[shares, *shape], interpolated as `np.nanquantile` does."""
         result = np.full((len(shares), self._elements), np.nan)
-        pieces = [(piece, 2**height) for height, level in enumerate(self._levels) for piece in level]
+        pieces = [(piece, 4**height) for height, level in enumerate(self._levels) for piece in level]
         weights = np.repeat([weight for _, weight in pieces], [piece.shape[1] for piece, _ in pieces]) if pieces else ()
         step = max(1, _SORTED_AT_ONCE // max(1, len(weights)))
         for first in range(0, self._elements if len(weights) else 0, step):
