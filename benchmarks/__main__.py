@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import chart, results, tables, trial
+from benchmarks import chart, results, suites, tables, trial
 from benchmarks.bench import Bench
 from benchmarks.catalog import CONTENDERS, KEYFRAME, PRODUCT, ROWS
 from benchmarks.sets import CACHE, FULL, QUICK, DataSets
@@ -19,9 +19,11 @@ def _arguments() -> argparse.Namespace:
         epilog="Afterwards, `python -m benchmarks.publish` rewrites the tables and the chart in docs/.",
     )
     names = {"nargs": "+", "metavar": "NAME"}
-    parser.add_argument("--only", choices=ROWS, default=ROWS, help="rows: %(choices)s", **names)
+    everything = [*ROWS, *suites.SUITES]
+    parser.add_argument("--only", choices=everything, default=everything, help="of: %(choices)s", **names)
     parser.add_argument("--contenders", choices=CONTENDERS, default=CONTENDERS, help="of: %(choices)s", **names)
     parser.add_argument("--frames", type=Path, metavar="DIR", help="use DIR/carracing, atari, dmcontrol and crafter")
+    parser.add_argument("--videos", type=Path, nargs="+", default=[], metavar="FILE", help="of real cameras")
     parser.add_argument(
         "--rebuild",
         nargs="*",
@@ -44,9 +46,10 @@ def main() -> None:
     scale, cache = QUICK if arguments.quick else FULL, arguments.cache.resolve()
     reports = cache / scale.name
     file = arguments.output or (reports / "results.json" if arguments.quick else results.PUBLISHED)
-    chosen = {name: [e for e in ROWS[name].entries if e.contender in arguments.contenders] for name in arguments.only}
+    rows = [name for name in arguments.only if name in ROWS]
+    chosen = {name: [e for e in ROWS[name].entries if e.contender in arguments.contenders] for name in rows}
     chosen = {name: entries for name, entries in chosen.items() if entries}
-    if not chosen:
+    if rows and not chosen:
         sys.exit("None of these contenders runs in these rows.")
     # Lance cannot be forked once it is imported.
     contenders = {entry.contender for entries in chosen.values() for entry in entries} - {"lance"}
@@ -60,6 +63,12 @@ def main() -> None:
         results.merge(measured, file, name, lines)
         failed += [f"{name}: {entry}" for entry, result in lines.items() if "error" in result]
         print(f"{tables.row_table(measured, name)}\n\n({time.monotonic() - began:.0f} s)\n", flush=True)
+    frames, videos = arguments.frames and arguments.frames.resolve(), [video.resolve() for video in arguments.videos]
+    for name in (name for name in arguments.only if name not in ROWS):
+        figures = suites.run(name, suites.Setup(scale, cache, frames, videos))
+        results.set_suite(measured, file, name, figures or [])
+        failed += [name] * (figures is None)
+        print(tables.suite_table(measured, name, with_targets=True), end="\n\n", flush=True)
     if any(target.row in chosen for target in TARGETS):
         print(tables.targets_table(measured, chosen), end="\n\n")
     reports.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,11 @@ import platform
 import re
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.data import CORES
+from benchmarks.suites import Figure
 from benchmarks.trial import Result
 
 PUBLISHED = Path(__file__).with_name("results.json")
@@ -17,7 +19,7 @@ _PACKAGES = "torch numpy tensorstore h5py hdf5plugin zarr pylance granular torch
 
 
 def load(file: Path) -> Result:
-    return json.loads(file.read_text()) if file.exists() else {"rows": {}}
+    return json.loads(file.read_text()) if file.exists() else {"rows": {}, "suites": {}}
 
 
 def start(file: Path, scale: str) -> Result:
@@ -26,8 +28,8 @@ def start(file: Path, scale: str) -> Result:
     earlier = results.get("machine", machine)
     if results.get("scale", scale) != scale or any(earlier[key] != machine[key] for key in ("cpu", "cores")):
         print(f"{file} is of another scale or machine, so its rows are not kept.", file=sys.stderr)
-        results = {"rows": {}}
-    return {"scale": scale, "machine": machine, "rows": results["rows"]}
+        results = {"rows": {}, "suites": {}}
+    return {**results, "scale": scale, "machine": machine}
 
 
 def merge(results: Result, file: Path, row: str, lines: dict[str, Result]) -> None:
@@ -36,6 +38,15 @@ def merge(results: Result, file: Path, row: str, lines: dict[str, Result]) -> No
     earlier = results["rows"].get(row, {}).items()
     kept = {name: line for name, line in earlier if not sizes or "error" in line or line["raw_bytes"] in sizes}
     results["rows"][row] = {**kept, **lines}
+    _save(results, file)
+
+
+def set_suite(results: Result, file: Path, name: str, figures: list[Figure]) -> None:
+    results["suites"][name] = [asdict(figure) for figure in figures]
+    _save(results, file)
+
+
+def _save(results: Result, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(".partial")
     partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")

@@ -46,11 +46,11 @@ class DataSets:
             case "small" | "large":
                 return step_set(root, name, _NARROW, episodes // 2 * (100 if name == "large" else 1))
             case "files" | "files-10":
-                return frame_set(root, name, self._recorded("carracing"), size // 2, 10 if name == "files-10" else 1)
+                return frame_set(root, name, self.recorded("carracing"), size // 2, 10 if name == "files-10" else 1)
             case _:
-                return frame_set(root, name, self._recorded(name), size)
+                return frame_set(root, name, self.recorded(name), size)
 
-    def _recorded(self, name: str) -> Path:
+    def recorded(self, name: str) -> Path:
         if self._frames and name != "photo":
             return self._frames / name
         folder = self._root / "recorded" / name

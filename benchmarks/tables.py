@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from benchmarks.catalog import CONTENDERS, KEYFRAME, PRODUCT, ROWS, Entry, Options
+from benchmarks.suites import SUITES, Figure
 from benchmarks.targets import RATE, TARGETS
 from benchmarks.trial import Result
 
@@ -151,9 +152,29 @@ def peers_table(results: Result, rows: Sequence[str]) -> str:
     return _table(["batches a second", *(f"`{row}`" for row in rows)], table)
 
 
+def suite_table(results: Result, name: str, *, with_targets: bool = False) -> str:
+    table = []
+    for figure in (Figure(**each) for each in results["suites"].get(name, ())):
+        against = (
+            ["", ""]
+            if figure.theirs is None
+            else [f"{number(figure.theirs)}, {figure.peer}", f"{number(figure.value)}×"]
+        )
+        verdict = ""
+        if figure.target is not None:
+            is_met = figure.value <= figure.target if figure.at_most else figure.value >= figure.target
+            verdict = f"{'≤' if figure.at_most else '≥'} {figure.target:g}: {'met' if is_met else '**missed**'}"
+        table.append([figure.work, f"{number(figure.ours)} {figure.unit}", *against, verdict])
+    heads = [f"work (`{name}`)", "rolloutstore", "against", "ratio", "target"]
+    shown = [i for i in range(4 + with_targets) if any(line[i] for line in table)]
+    return _table([heads[i] for i in shown], ([line[i] for i in shown] for line in table)) if table else "Not measured."
+
+
 def report(results: Result) -> str:
     """Everything that a run measured."""
-    return "\n\n".join([machine_text(results), targets_table(results), *(row_table(results, name) for name in ROWS)])
+    rows = [row_table(results, name) for name in ROWS]
+    others = [suite_table(results, name, with_targets=True) for name in SUITES]
+    return "\n\n".join([machine_text(results), targets_table(results), *rows, *others])
 
 
 def sections(results: Result) -> dict[str, str]:
@@ -174,4 +195,5 @@ def sections(results: Result) -> dict[str, str]:
         "convert": row_table(results, "convert"),
         "machine": machine_text(results),
         "settings": settings_table(),
+        **{name: suite_table(results, name) for name in SUITES},
     }

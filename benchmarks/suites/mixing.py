@@ -1,13 +1,7 @@
-"""A Mix of ten stores beside one store, and Goal beside NumPy in RAM: `python -m benchmarks.mixing`.
+"""A Mix of ten stores beside one store, and Goal beside NumPy in RAM."""
 
-The two sides of a row take turns in one process, and each rate is the median of its turns.
-"""
-
-import argparse
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,25 +10,26 @@ import numpy as np
 import torch
 
 import rolloutstore as rs
+from benchmarks.data import load_npz
+from benchmarks.suites import Figure, Setup, rates
 from rolloutstore.platform import usable_cores
 
 Episode = dict[str, Any]
 Batches = Iterator[dict[str, Any]]
-SOURCES, TURNS, DISCOUNT, GOAL_BATCH = 10, 5, 0.99, 1024
+SOURCES, DISCOUNT, GOAL_BATCH = 10, 0.99, 1024
 GOALS = {"value_goal": (0.2, 0.5, 0.3, DISCOUNT), "actor_goal": (0.0, 1.0, 0.0, None)}  # OGBench's usual ones
-TARGETS = {"mix": 0.8, "goal": 1.0}
 
 
-def vector_episodes() -> list[Episode]:
-    """A million steps, shaped like OGBench's antmaze."""
+def vector_episodes(count: int) -> list[Episode]:
+    """Shaped like OGBench's antmaze."""
     random = np.random.default_rng(0)
     shapes = {"obs": (1001, 29), "action": (1000, 8), "reward": (1000,)}
-    return [{name: random.random(shape, np.float32) for name, shape in shapes.items()} for _ in range(1000)]
+    return [{name: random.random(shape, np.float32) for name, shape in shapes.items()} for _ in range(count)]
 
 
 def frame_episodes(folder: Path) -> list[Episode]:
     """Each source gets every file, so that ten of them outgrow the CPU's caches."""
-    frames = [np.load(file)["observations"] for file in sorted(folder.glob("*.npz"))[:6]]
+    frames = [load_npz(file)["obs"] for file in sorted(folder.glob("*.npz"))[:6]]
     episodes = [{"obs": obs, "action": np.zeros((len(obs), 3), np.float32)} for obs in frames]
     return [episode for episode in episodes for _ in range(SOURCES)]
 
@@ -90,57 +85,28 @@ def numpy_goals(episodes: list[Episode], threads: int) -> Batches:
                     yield from some
 
 
-def rates(contenders: list[Batches], seconds: float, clock: Callable[[], float]) -> list[float]:
-    def rate(batches: Batches) -> float:
-        began, count = clock(), 0
-        while (elapsed := clock() - began) < seconds:
-            for _ in range(16):
-                next(batches)
-            count += 16
-        return count / elapsed
-
-    turns = [list(map(rate, contenders)) for _ in range(TURNS + 1)][1:]
-    return [statistics.median(each) for each in zip(*turns, strict=True)]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", type=Path, help="a folder of npz rollouts with `observations`, for the frame rows")
-    parser.add_argument("--seconds", type=float, default=0.6, help="of each turn")
-    parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for tuning on a busy machine")
-    options = parser.parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
-
-    def report(row: str, ours: Batches, *peers: Batches) -> None:
-        rate, *others = rates([ours, *peers], options.seconds, clock)
-        ratio, target = rate / max(others), TARGETS[row.partition(",")[0]]
-        print(
-            f"{row:<28}{rate:>9,.0f} against {max(others):>7,.0f} batches/s  {ratio:.2f}×  (target {target}×)",
-            flush=True,
-        )
-
-    sets = {"vectors": (vector_episodes(), "auto", [(256, 1), (64, 32)])}
-    if options.frames:
-        frames = frame_episodes(options.frames)
-        sets |= {"lz4 frames": (frames, "lz4", [(16, 33)]), "key frames": (frames, "keyframe", [(16, 33), (256, 1)])}
+def measure(setup: Setup) -> Iterator[Figure]:
+    vectors, frames = vector_episodes(setup.scale.episodes // 2), frame_episodes(setup.recorded("carracing"))
+    sets = {
+        "vectors": (vectors, "auto", [(256, 1), (64, 32)]),
+        "`lz4` frames": (frames, "lz4", [(16, 33)]),
+        "`keyframe` frames": (frames, "keyframe", [(16, 33), (256, 1)]),
+    }
     with tempfile.TemporaryDirectory() as scratch:
         for name, (episodes, codec, shapes) in sets.items():
-            whole = stored(Path(scratch, name), episodes, codec)
-            parts = [stored(Path(scratch, f"{name}{part}"), episodes[part::SOURCES], codec) for part in range(SOURCES)]
+            whole = stored(Path(scratch, codec), episodes, codec)
+            parts = [stored(Path(scratch, f"{codec}{part}"), episodes[part::SOURCES], codec) for part in range(SOURCES)]
             for size, length in shapes:
                 mix = rs.Mix({str(number): rs.Windows(part, length) for number, part in enumerate(parts)})
                 loaders = (rs.Loader(each, size, drop_last=True) for each in (mix, rs.Windows(whole, length)))
-                report(f"mix, {name} {size}×{length}", *(checked(loader, episodes, length) for loader in loaders))
-        episodes = sets["vectors"][0]
+                ours, one = rates(setup, *(checked(loader, episodes, length) for loader in loaders))
+                yield Figure(
+                    f"a Mix of ten stores of {name}, {size}×{length}", ours, "batches/s", "one store", one, 0.8
+                )
         fields: dict[str, Any] = {"obs": "obs", "next": rs.Next("obs"), "action": "action"}
         for name, (current, future, anywhere, discount) in GOALS.items():
             fields[name] = rs.Goal("obs", current=current, future=future, random=anywhere, discount=discount)
-        loader = rs.Loader(
-            rs.Windows(rs.open(Path(scratch, "vectors")), fields=fields), GOAL_BATCH, sampler=rs.Uniform()
-        )
-        peers = (numpy_goals(episodes, threads) for threads in {1, usable_cores()})
-        report(f"goal, vectors {GOAL_BATCH}×1", checked(loader, episodes, 1), *peers)
-
-
-if __name__ == "__main__":
-    main()
+        loader = rs.Loader(rs.Windows(rs.open(Path(scratch, "auto")), fields=fields), GOAL_BATCH, sampler=rs.Uniform())
+        peers = (numpy_goals(vectors, threads) for threads in {1, usable_cores()})
+        ours, *theirs = rates(setup, checked(loader, vectors, 1), *peers)
+        yield Figure(f"transitions with two goals, {GOAL_BATCH}×1", ours, "batches/s", "NumPy in RAM", max(theirs), 1)
