@@ -22,7 +22,7 @@ BLOCK_BYTES = 1 << 18
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 
 
-class FileEntry(Struct, frozen=True):
+class FileEntry(Struct, frozen=True, gc=False):
     """A file's size and checksums: eight hex digits a block, or for a shard those of its tables."""
 
     size: Annotated[int, Meta(ge=1, le=1 << 48)]

@@ -27,7 +27,7 @@ FileName = Annotated[str, Meta(pattern=rf"\A{TOP_NAME}(/[a-z0-9][a-z0-9_.-]{{0,8
 _DEVICES = re.compile(r"con|prn|aux|nul|com[0-9]|lpt[0-9]")
 
 
-class Location(Struct, frozen=True, omit_defaults=True):
+class Location(Struct, frozen=True, omit_defaults=True, gc=False):
     """Where a column lies in a segment. Each codec uses the members that it needs."""
 
     codec: str
@@ -41,7 +41,7 @@ class Location(Struct, frozen=True, omit_defaults=True):
     ends: Count = 0  # for rows of changing length, the offset of the list of where they end
 
 
-class SegmentEntry(Struct, frozen=True, omit_defaults=True):
+class SegmentEntry(Struct, frozen=True, omit_defaults=True, gc=False):
     """An episode's rank is its position in the segment's files."""
 
     name: Annotated[str, Meta(pattern=SEGMENT_NAME)]
