@@ -46,7 +46,17 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.5
 
 
 class Store(ReadOnlyStore):
-    """Get one from `rs.open` or `rs.convert`. It never changes: `refresh()` and each edit return the latest."""
+    """The episodes of a store, or of a view of it, as they were when it was opened.
+
+    Get one from `rs.open` or `rs.convert`. The object never changes: `refresh()` and each edit return a new one.
+    A position gives an episode, and a slice or a list of positions gives a view.
+
+    >>> len(store), store.num_steps, store.alignment, store.attrs
+    (12, 240, 'obs_first', {'fps': 10})
+    >>> store.path.name, store.schema["action"].shape, store.episodes.column_names
+    ('car.rollouts', (3,), ['id', 'length', 'source', 'task'])
+    >>> episode, view = store[3], store[:8]
+    """
 
     def add_columns(
         self,
@@ -79,6 +89,8 @@ class Store(ReadOnlyStore):
         (compute all again) or False (keep them).
 
         `executor` or a Dask `scheduler` spreads the segments over many cores or machines, as in `convert`.
+
+        >>> store = store.add_columns(lambda reward: {"priority": np.abs(reward)}, inputs=["reward"])
         """
         caller = user_function(per, batch_size, per_episode, function, inputs, outputs, dtype, device, ragged)
         if replace:
@@ -88,14 +100,20 @@ class Store(ReadOnlyStore):
         return self._edited()
 
     def drop_columns(self, names: str | Sequence[str]) -> Self:
-        """Removes step columns, groups or per-episode values, and returns the store refreshed."""
+        """Removes step columns, groups or per-episode values, and returns the store refreshed.
+
+        >>> store = store.drop_columns(["state", "task"])
+        """
         self._refuse_view("drop_columns")
         with self._editing() as (change, staging):
             edits.drop_columns(change, staging, listed(names))
         return self._edited()
 
     def rename_columns(self, names: Mapping[str, str]) -> Self:
-        """Renames step columns, groups or per-episode values, and returns the store refreshed."""
+        """Renames step columns, groups or per-episode values, and returns the store refreshed.
+
+        >>> store = store.rename_columns({"obs": "image"})
+        """
         if not isinstance(names, Mapping):
             raise ArgumentError(f"rename_columns takes a dict such as {{'image': 'obs'}}, not {names!r:.80}.")
         self._refuse_view("rename_columns")
@@ -106,7 +124,10 @@ class Store(ReadOnlyStore):
     def delete(self, ids: int | Iterable[int]) -> Self:
         """Removes episodes by id, and returns this view refreshed. The others keep their ids.
 
-        `rolloutstore compact` frees their space.
+        `rs.compact` frees their space.
+
+        >>> len(store.delete([3, 7]))
+        10
         """
         known = self._snapshot.ids[self._positions_of(integers("ids", ids).reshape(-1))]
         with self._editing() as (change, _):
@@ -116,7 +137,10 @@ class Store(ReadOnlyStore):
     def update(
         self, id: int, columns: Mapping[str, Any] | None = None, /, *, codec: CodecArgument | None = None, **named: Any
     ) -> Self:
-        """Replaces whole columns of one episode, as `episode[name]` shows them, and returns this view refreshed."""
+        """Replaces whole columns of one episode, as `episode[name]` shows them, and returns this view refreshed.
+
+        >>> store = store.update(5, reward=store.by_id(5)["reward"][:].clip(-1, 1))
+        """
         id, given = self.by_id(id).id, flatten({} if columns is None else columns) | flatten(named)
         if not given:
             raise ArgumentError("There is nothing to update. Give a column, as in update(5, reward=array).")
@@ -125,7 +149,10 @@ class Store(ReadOnlyStore):
         return self.refresh()
 
     def set_values(self, name: str, by_id: Mapping[int, Any]) -> Self:
-        """Sets a per-episode value, new or old, of some episodes, and returns this view refreshed. None removes it."""
+        """Sets a per-episode value, new or old, of some episodes, and returns this view refreshed. None removes it.
+
+        >>> store = store.set_values("success", {5: True, 6: False})
+        """
         if not isinstance(by_id, Mapping):
             raise ArgumentError(f"set_values takes a dict from ids to values, such as {{5: True}}, not {by_id!r:.80}.")
         ids = self._snapshot.ids[self._positions_of(integers("ids", list(by_id)))].tolist()
@@ -136,7 +163,10 @@ class Store(ReadOnlyStore):
         return self._edited()
 
     def set_attrs(self, attrs: Mapping[str, Any] | None = None, /, **named: Any) -> Self:
-        """Sets attributes of the store, keeps the others, and returns this view refreshed."""
+        """Sets attributes of the store, keeps the others, and returns this view refreshed.
+
+        >>> store = store.set_attrs(robot="ur5")
+        """
         given = plain_json(attrs or {}) | plain_json(named)
         with self._editing() as (change, _):
             change.update(attrs={**change.manifest.attrs, **given})
@@ -155,6 +185,8 @@ class Store(ReadOnlyStore):
 
         `columns` picks step columns or groups, and `resize` gives pictures this (height, width). Episodes keep
         their ids if the view is in that order. `keep_ids=True` sorts them by id, and False numbers them anew.
+
+        >>> small = store[:4].save("small.rollouts", columns=["obs", "action"], resize=(8, 8))
         """
         names = None if columns is None else listed(columns)
         options: dict[str, Any] = {"codec": codec, "columns": names, "resize": resize, "keep_ids": keep_ids}
@@ -201,6 +233,8 @@ def open_store(
 
     What is read from a URL is kept in `cache_dir`, by default the user's cache folder, up to `cache_bytes`. A folder
     is cached only if `cache_dir` is given, as for a slow mount. docs/remote.md lists the `storage_options`.
+
+    >>> store = rs.open("car.rollouts")
     """
     snapshot = latest_snapshot(files_of(path, storage_options, cache_dir, cache_bytes))
     conversion = snapshot.manifest.conversion
@@ -226,6 +260,8 @@ def merge(
 
     They must have the same step columns. Episodes get new ids, unless there is only one store. Each column keeps
     its codec, unless one is named. `alignment` states that of the stores whose own is unknown.
+
+    >>> both = rs.merge([store[:2], store[5:]], "both.rollouts")
     """
     if isinstance(stores, Store | str | os.PathLike):
         raise ArgumentError("merge takes a list of stores, then the new path: merge([first, second], path).")
@@ -243,7 +279,7 @@ def compact(store: Store | str | os.PathLike[str], *, grace: float | None = None
     Replaced files are kept for `grace` seconds, for readers of older snapshots. By default that is 60 while writers
     run or just after an edit, and otherwise 0.
 
-        store = rs.compact(store.delete([3, 7]), grace=0)
+    >>> store = rs.compact(store.delete([3, 7]), grace=0)
     """
     root = store_root(store.path if isinstance(store, Store) else store)
     grace = compaction.usual_grace(root) if grace is None else number_between("grace", grace, 0, math.inf)
@@ -255,8 +291,8 @@ def compact(store: Store | str | os.PathLike[str], *, grace: float | None = None
 def repair(store: Store | str | os.PathLike[str]) -> Repair:
     """Makes a damaged store sound again. What cannot be read moves to its `damaged/` folder, and nothing is deleted.
 
-    report = rs.repair("car.rollouts")
-    print(report.damaged_files, report.lost_episodes, report.lost_columns)
+    >>> report = rs.repair("car.rollouts")
+    >>> losses = report.damaged_files, report.lost_episodes, report.lost_columns
     """
     return repair_store(store_root(store.path if isinstance(store, Store) else store))
 
@@ -271,7 +307,10 @@ def wait_for(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float = CACHE_BYTES,
 ) -> Store:
-    """Opens the store once it exists and has this many steps and episodes. The other options are those of `open`."""
+    """Opens the store once it exists and has this many steps and episodes. The other options are those of `open`.
+
+    >>> store = rs.wait_for("car.rollouts", steps=100, timeout=60)
+    """
     files, began = files_of(path, storage_options, cache_dir, cache_bytes), time.monotonic()
     store = None
     while True:

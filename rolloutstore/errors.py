@@ -5,7 +5,13 @@ from collections.abc import Iterable
 
 
 class RolloutStoreError(Exception):
-    """The base of every error that rolloutstore raises on purpose."""
+    """The base of every error that rolloutstore raises on purpose.
+
+    >>> try:
+    ...     store = rs.open("car.rollouts")
+    ... except rs.RolloutStoreError as error:
+    ...     print(error)
+    """
 
     in_shell: str | None = None  # the message with a command's flags in place of keyword arguments
 
@@ -15,67 +21,151 @@ class RolloutStoreError(Exception):
 
 
 class ArgumentError(RolloutStoreError, ValueError):
-    """An argument is impossible, alone or for this data."""
+    """An argument is impossible, alone or for this data.
+
+    >>> rs.Windows(store, length=0)
+    Traceback (most recent call last):
+    ArgumentError: ...
+    """
 
 
 class SchemaError(RolloutStoreError, ValueError):
-    """Data does not fit the store's columns, or cannot be stored at all."""
+    """Data does not fit the store's columns, or cannot be stored at all.
+
+    >>> rs.Writer("car.rollouts").add({"action": [1, 2]})
+    Traceback (most recent call last):
+    SchemaError: ...
+    """
 
 
 class CastError(SchemaError, OverflowError):
-    """A value does not fit the dtype that was asked for."""
+    """A value does not fit the dtype that was asked for.
+
+    >>> rs.Windows(store, fields=[rs.Field("action", dtype="uint8")])[0]
+    Traceback (most recent call last):
+    CastError: ...
+    """
 
 
 class UnknownColumnError(RolloutStoreError, KeyError):
-    """No column has this name, or an episode lacks it."""
+    """No column has this name, or an episode lacks it.
+
+    >>> store[0]["actions"]
+    Traceback (most recent call last):
+    UnknownColumnError: ...
+    """
 
 
 class OutOfRangeError(RolloutStoreError, IndexError):
-    """A position is past the last episode, window or row."""
+    """A position is past the last episode, window or row.
+
+    >>> store[99]
+    Traceback (most recent call last):
+    OutOfRangeError: ...
+    """
 
 
 class UnknownEpisodeError(RolloutStoreError, KeyError):
-    """No episode has this id."""
+    """No episode has this id.
+
+    >>> store.by_id(99)
+    Traceback (most recent call last):
+    UnknownEpisodeError: ...
+    """
 
 
 class StaleStoreError(RolloutStoreError, LookupError):
-    """What a snapshot names has since been evicted, deleted, edited or dropped. Refresh it."""
+    """What a snapshot names has since been evicted, deleted, edited or dropped. Refresh it.
+
+    >>> try:
+    ...     rows = store[0]["action"][:]
+    ... except rs.StaleStoreError:
+    ...     store = store.refresh()
+    """
 
 
 class PathNotFoundError(RolloutStoreError, FileNotFoundError):
-    """There is no store or source at this path."""
+    """There is no store or source at this path.
+
+    >>> rs.open("nowhere.rollouts")
+    Traceback (most recent call last):
+    PathNotFoundError: ...
+    """
 
 
 class PathExistsError(RolloutStoreError, FileExistsError):
-    """The destination already holds something else."""
+    """The destination already holds something else.
+
+    >>> store.save("car.rollouts")
+    Traceback (most recent call last):
+    PathExistsError: ...
+    """
 
 
 class UnsupportedFormatError(RolloutStoreError, ValueError):
-    """The folder is not a store, or needs a newer rolloutstore."""
+    """The folder is not a store, or needs a newer rolloutstore.
+
+    >>> rs.open("datasets")
+    Traceback (most recent call last):
+    UnsupportedFormatError: ...
+    """
 
 
 class CorruptStoreError(RolloutStoreError, OSError):
-    """A file of the store is missing, cut off or fails its checksum."""
+    """A file of the store is missing, cut off or fails its checksum.
+
+    >>> try:
+    ...     store.verify()
+    ... except rs.CorruptStoreError:
+    ...     rs.repair(store)
+    """
 
 
 class StorageError(RolloutStoreError, OSError):
-    """The operating system refused a read or write: a full disk, a permission, an I/O fault."""
+    """The operating system refused a read or write: a full disk, a permission, an I/O fault.
+
+    >>> try:
+    ...     writer.commit()
+    ... except rs.StorageError as error:
+    ...     print(error)
+    """
 
 
 class SourceError(RolloutStoreError, ValueError):
-    """A source of a conversion is unreadable, inconsistent or ambiguous."""
+    """A source of a conversion is unreadable, inconsistent or ambiguous.
+
+    >>> try:
+    ...     store = rs.convert("datasets/carracing", "new.rollouts", progress=False)
+    ... except rs.SourceError as error:
+    ...     print(error)
+    """
 
 
 class MissingExtraError(RolloutStoreError, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed.
+
+    >>> try:
+    ...     import rolloutstore.gym
+    ... except rs.MissingExtraError as error:
+    ...     print(error)
+    """
 
 
 class WaitTimeoutError(RolloutStoreError, TimeoutError):
-    """The awaited data did not arrive in time."""
+    """The awaited data did not arrive in time.
+
+    >>> rs.wait_for("car.rollouts", episodes=100, timeout=0)
+    Traceback (most recent call last):
+    WaitTimeoutError: ...
+    """
 
 
 class RolloutStoreWarning(UserWarning):
-    """The base of every warning of the package."""
+    """The base of every warning of the package.
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", rs.RolloutStoreWarning)
+    """
 
 
 def unknown_column(name: object, known: Iterable[str], kind: str = "column") -> UnknownColumnError:

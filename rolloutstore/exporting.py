@@ -40,6 +40,8 @@ def export(
         .zarr tells it.
     fps: the frame rate of a LeRobot dataset. The default is `attrs["fps"]`.
     stand_ins: make up what Minari needs and the store lacks, such as rewards of 0. Otherwise that is an error.
+
+    >>> _ = rs.export(store, "car.parquet")
     """
     run_export(store if isinstance(store, Store) else open_store(store), Path(path), format, columns, fps, stand_ins)
 

@@ -36,6 +36,14 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     Row t holds an observation and the action taken on it, and `obs` has the final observation too. An episode
     that `reset()` or `close()` cuts short is stored as truncated. `pixels` adds what `render()` shows.
     `capacity`, `codec` and `dtypes` are the Writer's.
+
+    >>> import gymnasium
+    >>> from rolloutstore.gym import Recorder
+    >>> env = Recorder(gymnasium.make("CartPole-v1"), "cartpole.rollouts")
+    >>> obs, info = env.reset(seed=0)
+    >>> env.annotate(log_prob=-0.7)
+    >>> obs, reward, terminated, truncated, info = env.step(0)
+    >>> env.close()
     """
 
     def __init__(
@@ -102,7 +110,16 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorRecorder(VectorWrapper):
-    """`Recorder` for a vector environment, in any autoreset mode. Episodes are stored in the order they end."""
+    """`Recorder` for a vector environment, in any autoreset mode. Episodes are stored in the order they end.
+
+    >>> import gymnasium
+    >>> from rolloutstore.gym import VectorRecorder
+    >>> envs = VectorRecorder(gymnasium.make_vec("CartPole-v1", 2), "cartpole.rollouts")
+    >>> obs, info = envs.reset(seed=0)
+    >>> envs.annotate(log_prob=[-0.7, -0.7])
+    >>> obs, rewards, terminated, truncated, info = envs.step(np.array([0, 1]))
+    >>> envs.close()
+    """
 
     def __init__(
         self,

@@ -149,6 +149,10 @@ class Pool:
     of arrays, the steps of a store, or Windows. `initial` adds columns that every fresh record starts with.
     A predicate, `where`, gets all records, must not change them, and returns one flag for each.
     A call that raises leaves the records as they were.
+
+    >>> pool = rs.Pool(100, lambda n: {"state": np.zeros((n, 3))}, initial={"age": 0})
+    >>> pool.capacity
+    100
     """
 
     def __init__(
@@ -177,13 +181,19 @@ class Pool:
         return self._size
 
     def count(self, where: Predicate | None = None) -> int:
-        """How many records match."""
+        """How many records match.
+
+        >>> pool.count(lambda records: records["age"] == 0)
+        100
+        """
         return int(_matches(self._records(), where).sum())
 
     def take(self, n: int, where: Predicate | None = None, *, drop_others: bool = False) -> Records:
         """Removes and returns `n` matching records, met in random order. Fresh ones make up a shortfall.
 
         With `drop_others`, the records that are met on the way and do not match leave the pool too.
+
+        >>> young = pool.take(16, lambda records: records["age"] < 50)
         """
         if whole_number("n", n, 1) > self._capacity:
             raise ArgumentError(f"Cannot take {n} records from a pool of capacity {self._capacity}. Take fewer.")
@@ -198,7 +208,10 @@ class Pool:
         return taken
 
     def sample(self, n: int, where: Predicate | None = None) -> Records:
-        """Copies of `n` random matching records, which stay. If fewer match, all of them repeat evenly."""
+        """Copies of `n` random matching records, which stay. If fewer match, all of them repeat evenly.
+
+        >>> records = pool.sample(16)
+        """
         n, rows = whole_number("n", n, 1), np.flatnonzero(_matches(self._records(), where))
         if not len(rows):
             raise ArgumentError(
@@ -211,6 +224,9 @@ class Pool:
         """Stores copies of the records that match, then tops the pool up with fresh ones.
 
         Where room is short, fresh records give way first, then those put longest ago.
+
+        >>> records = pool.take(16)
+        >>> pool.put({**records, "age": records["age"] + 1})
         """
         given = conformed(as_records(records, "What is put"), self._columns, "what is put")
         if where is not None:
@@ -227,7 +243,10 @@ class Pool:
             self._append(fresh, 0)
 
     def refill(self, n: int) -> Records:
-        """The next `n` fresh records. They do not enter the pool."""
+        """The next `n` fresh records. They do not enter the pool.
+
+        >>> fresh = pool.refill(16)
+        """
         fresh = conformed(self._supply(whole_number("n", n, 1)), self._columns, "what refill gave")
         return {name: _copy(rows, rows.device) for name, rows in fresh.items()}
 
@@ -235,6 +254,8 @@ class Pool:
         """Plain values and tensors, which `torch.load` takes with `weights_only=True`.
 
         A refill function's own state is not among them.
+
+        >>> torch.save(pool.state_dict(), "pool.pt")
         """
         return {
             "version": _STATE_VERSION,
@@ -246,7 +267,10 @@ class Pool:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on exactly as the saved pool would have."""
+        """Goes on exactly as the saved pool would have.
+
+        >>> pool.load_state_dict(pool.state_dict())
+        """
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or "records" not in state:
             raise ArgumentError("This is not the state of a Pool. Pass what pool.state_dict() returned.")
         if state["sizes"] != self._sizes():

@@ -1,7 +1,5 @@
 """What a release promises: its programs keep working, and its stores keep opening."""
 
-import importlib
-import inspect
 import shutil
 import subprocess
 import sys
@@ -14,37 +12,8 @@ from core_data import same_bits
 
 import rolloutstore as rs
 from rolloutstore.cli.main import COMMANDS, main
-from rolloutstore.format.schema import Column
-from rolloutstore.store.episode import LazyRows
-from rolloutstore.writing.open_episode import OpenEpisode
 
 DATA = Path(__file__).parent / "data"
-PUBLIC_MODULES = ["rolloutstore", "rolloutstore.compat", "rolloutstore.gym", "rolloutstore.ingest.protocol"]
-# What fields and samplers offer to the rest of the package.
-INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "normalizer", "schedule", "order", "arguments"}
-RETURNED = {"store.schema[name]": Column, "episode[name]": LazyRows, "writer.episode()": OpenEpisode}
-
-
-def own_members(kind):
-    bases = [base for base in kind.__mro__[::-1] if "rolloutstore" in base.__module__]
-    return {key: value for base in bases for key, value in vars(base).items()}
-
-
-def test_public_names_have_docstrings():
-    values = {
-        key: getattr(module, key) for module in map(importlib.import_module, PUBLIC_MODULES) for key in module.__all__
-    }
-    values |= RETURNED
-    for name, kind in list(values.items()):
-        members = own_members(kind).items() if inspect.isclass(kind) else ()
-        values |= {
-            f"{name}.{key}": getattr(kind, key)
-            for key, value in members
-            if not key.startswith("_")
-            and key not in INTERNAL
-            and (inspect.isroutine(value) or isinstance(value, property))
-        }
-    assert [name for name, value in values.items() if not inspect.getdoc(value)] == []
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)

@@ -28,6 +28,10 @@ class Column:
     """The dtype and shape of one row, and the rows that each episode has besides its steps.
 
     Where rows have changing length, the shape begins with None, as in (None, 3) for point clouds.
+
+    >>> column = store.schema["obs"]
+    >>> column.shape, column.final, column.is_text, column.is_ragged, column.row_bytes
+    ((16, 16, 3), True, False, False, 768)
     """
 
     dtype: np.dtype[Any]

@@ -94,6 +94,8 @@ def convert(
         or on the Dask cluster at this address. The store is the same.
     dry_run: write nothing, and return a report of episodes, columns, guesses, recipe and estimated size instead.
     progress: False prints nothing, but still warns of data that is left out.
+
+    >>> store = rs.convert("datasets/carracing", "new.rollouts", progress=False)
     """
     arguments = locals()
     given = {each.name: arguments[each.name] for each in fields(Options) if arguments[each.name] is not NOT_GIVEN}

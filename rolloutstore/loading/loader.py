@@ -47,6 +47,12 @@ class Loader:
     Each `iter()` is a whole pass, of the next epoch. With `restart=False`, it goes on where the last one stopped.
     The same seed gives the same batches whatever `threads` and `prefetch` are. `batch_size` is per rank.
     `transform(batch, generator)` returns the batch to deliver, and its generator is seeded anew for each batch.
+
+    >>> loader = rs.Loader(windows, batch_size=16, seed=0)
+    >>> for batch in loader:
+    ...     frames = batch["obs"]
+    >>> loader.epoch, loader.windows is windows
+    (1, True)
     """
 
     def __init__(
@@ -126,7 +132,10 @@ class Loader:
         """Lightning reads this wherever there is a `sampler`."""
 
     def set_epoch(self, epoch: int) -> None:
-        """The next pass is this epoch's, from its start. Without effect if endless, or straight after resuming."""
+        """The next pass is this epoch's, from its start. Without effect if endless, or straight after resuming.
+
+        >>> loader.set_epoch(3)  # or loader.sampler.set_epoch(3)
+        """
         epoch = whole_number("epoch", epoch, 0)
         if "set_epoch" in self._resuming:
             self._resuming.remove("set_epoch")
@@ -245,19 +254,28 @@ class Loader:
         self._jumps, self._fetched_early = self._jumps + 1, 0
 
     def refresh(self) -> None:
-        """Takes in appended, evicted and edited episodes, keeping filters, priorities and the count of batches."""
+        """Takes in appended, evicted and edited episodes, keeping filters, priorities and the count of batches.
+
+        >>> loader.refresh()
+        """
         windows = self._windows.refresh()
         schedule = self._schedule.refreshed(mixture_of(windows), self._position)
         if schedule is not self._schedule or windows is not self._windows:
             self._windows, self._schedule, self._current = windows, schedule, None
 
     def seek(self, batches: int) -> None:
-        """Goes on as if this many batches had been delivered since the start."""
+        """Goes on as if this many batches had been delivered since the start.
+
+        >>> loader.seek(1000)
+        """
         self._find_rank()
         self._resume_at(*self._schedule.seek(whole_number("batches", batches, 0)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and tensors, which a default `torch.load` takes. NumPy output has arrays for the tensors."""
+        """Plain values and tensors, which a default `torch.load` takes. NumPy output has arrays for the tensors.
+
+        >>> torch.save(loader.state_dict(), "loader.pt")
+        """
         self._find_rank()
         position = self._position - self._fetched_early
         return {
@@ -272,6 +290,8 @@ class Loader:
 
         With `strict=False`, the store may have been changed since, and so may the number of ranks. Windows that
         remain keep their priorities.
+
+        >>> rs.Loader(windows, batch_size=16).load_state_dict(loader.state_dict())
         """
         self._find_rank()
         same_data = check_state(state, identity(self._schedule, self._sampler), strict)

@@ -172,7 +172,7 @@ def push(
     To find damage, it reads every file of a folder, and at a URL those that were written since the last push.
     `verify=True` reads all in both cases, and `verify=False` only the latter. `storage_options` are those of `open`.
 
-    >>> rs.push("car.rollouts", "s3://bucket/car.rollouts")
+    >>> report = rs.push("car.rollouts", "backup/car.rollouts")  # or "s3://bucket/car.rollouts"
     """
     source, target = _files_of_source(store, storage_options), files_of(destination, storage_options)
     return _Job(_destination(source, target), verify, progress).run()
@@ -188,8 +188,7 @@ def pull(
 ) -> Transfer:
     """As `push`, from a URL or a folder into the folder `path`. It also mends that folder from a backup.
 
-    >>> rs.pull("s3://bucket/car.rollouts", "car.rollouts")
-    >>> store = rs.open("car.rollouts")
+    >>> report = rs.pull("car.rollouts", "copy.rollouts")  # or from "s3://bucket/car.rollouts"
     """
     return push(source, store_root(path), storage_options=storage_options, verify=verify, progress=progress)
 

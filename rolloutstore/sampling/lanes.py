@@ -17,6 +17,8 @@ class Lanes(Sampler):
 
     A batch continues the last, `length` steps on. The windows are read as with `join=True`, whatever their
     stride. Steps that do not fill a last batch are left out of that epoch.
+
+    >>> loader = rs.Loader(windows, 4, sampler=rs.Lanes())
     """
 
     def schedule(self, mixture: Mixture, settings: Settings) -> Schedule:

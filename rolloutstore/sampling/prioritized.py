@@ -23,6 +23,12 @@ class Prioritized(Sampler):
     start from `column`, or else at the largest so far. Per-step values become `eta * max + (1 - eta) * mean`
     of the learning rows' magnitudes, or the first learning row's if `eta` is None. After an update, `delay`
     more batches arrive that were drawn before it.
+
+    >>> sampler = rs.Prioritized(alpha=0.9, beta=0.6)
+    >>> batch = next(iter(rs.Loader(windows, 16, sampler=sampler)))
+    >>> sampler.beta = 0.7
+    >>> len(sampler.priorities) == len(windows)
+    True
     """
 
     is_endless = True
@@ -51,7 +57,12 @@ class Prioritized(Sampler):
         return self._replay().priorities()
 
     def update(self, batch: Mapping[str, Any], values: Any) -> None:
-        """Sets the batch's windows from [batch] priorities or [batch, time] errors. Evicted ones are ignored."""
+        """Sets the batch's windows from [batch] priorities or [batch, time] errors. Evicted ones are ignored.
+
+        >>> sampler = rs.Prioritized(alpha=0.9, beta=0.6)
+        >>> batch = next(iter(rs.Loader(windows, 16, sampler=sampler)))
+        >>> sampler.update(batch, batch["reward"] - 0.1)
+        """
         replay = self._replay()
         ids, starts = _from_batch(batch, "_episode", np.int64), _from_batch(batch, "_start", np.int64)
         priorities = as_array(values, np.float64)

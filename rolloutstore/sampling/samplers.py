@@ -122,7 +122,10 @@ class Ordering(Sampler):
 
 @dataclass(frozen=True)
 class Sequential(Ordering):
-    """Every window once an epoch, in order. `Latent` and `Goal` draw the same in every pass, as validation needs."""
+    """Every window once an epoch, in order. `Latent` and `Goal` draw the same in every pass, as validation needs.
+
+    >>> validation = rs.Loader(windows, 16, sampler=rs.Sequential())
+    """
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -130,6 +133,8 @@ class Shuffle(Ordering):
     """Every window once an epoch, in a new order each time, with no memory per window.
 
     With `buffer_bytes`, each rank shuffles within one set of blocks after another, of about that stored size.
+
+    >>> loader = rs.Loader(windows, 16, sampler=rs.Shuffle(buffer_bytes=2e9))
     """
 
     buffer_bytes: float | None = None
@@ -149,7 +154,10 @@ class Shuffle(Ordering):
 
 @dataclass(frozen=True)
 class Uniform(Ordering):
-    """Windows drawn endlessly, with replacement."""
+    """Windows drawn endlessly, with replacement.
+
+    >>> batches = iter(rs.Loader(windows, 16, sampler=rs.Uniform()))
+    """
 
     is_endless = True
 

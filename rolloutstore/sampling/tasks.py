@@ -22,6 +22,10 @@ class Tasks(Sampler):
 
     A batch is [tasks, support + query, time, ...]. `support_from` is another store, view or Windows with the
     same tasks, which then gives the support episodes.
+
+    >>> batch = next(iter(rs.Loader(windows, 4, sampler=rs.Tasks("task", support=2, query=1))))
+    >>> tuple(batch["action"].shape)
+    (4, 3, 8, 3)
     """
 
     by: str

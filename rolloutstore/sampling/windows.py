@@ -47,6 +47,8 @@ class Collate:
     """A DataLoader's `collate_fn`: gives tensors, without the copy that the default one makes.
 
     `windows.collate` pads whole episodes to the longest with each field's fill, and `Windows.collate` with zeros.
+
+    >>> loader = torch.utils.data.DataLoader(windows, batch_size=16, shuffle=True, collate_fn=windows.collate)
     """
 
     def __get__(self, windows: Any, kind: type) -> Callable[[Sequence[dict[str, Any]]], dict[str, Any]]:
@@ -90,7 +92,10 @@ class _Dataset:
     _mixture: Mixture
 
     def refresh(self) -> Self:
-        """The same over the latest state of each store: `windows = windows.refresh()`."""
+        """The same over the latest state of each store: `windows = windows.refresh()`.
+
+        >>> windows = windows.refresh()
+        """
         mixture = self._mixture.refreshed()
         return self if mixture is self._mixture else _dataset_of(type(self), mixture)
 
@@ -139,10 +144,14 @@ class FiniteWindows(_Dataset):
 
 
 class Windows(FiniteWindows):
-    """Each window spans `burn_in + length + lookahead` steps of one episode, from step `_start`.
+    """A map-style dataset. Each window spans `burn_in + length + lookahead` steps of one episode, from step `_start`.
 
     Windows are ordered by episode, then start. Without `fields`, every numeric step column is served.
     docs/windows.md defines `stride`, `pad`, `start_at`, `starts`, `join` and `length=None`.
+
+    >>> windows = rs.Windows(store, length=8, stride=4, fields=["obs", "action"])
+    >>> len(windows), len(windows.store), windows[7]["action"].shape, windows[[7, 9]]["action"].shape
+    (48, 12, (8, 3), (2, 8, 3))
     """
 
     def __init__(
@@ -178,7 +187,7 @@ class Windows(FiniteWindows):
         return self._mixture.sources[0].store
 
     def stats(self, name: str, *, quantiles: Sequence[float] = (), per_row: bool = False) -> Stats:
-        """Of what a field serves over all windows, without padding. `per_row` keeps the time axis.
+        """Statistics of what a field serves over all windows, without padding. `per_row` keeps the time axis.
 
         >>> to_unit = windows.stats("action", quantiles=(0.01, 0.99)).to_range(-1, 1, quantiles=(0.01, 0.99))
         """
@@ -191,10 +200,15 @@ class Windows(FiniteWindows):
 
 
 class Mix(_Dataset):
-    """For a Loader, which then draws each row's source by the weights, endlessly. By default they are the windows.
+    """Several Windows for one Loader, which draws each row's source by the weights, endlessly.
 
-    `_source` is a row's position in `sources`. A field that a source lacks is `fill` there, and adds
-    `_present/<name>`. Within a source the Loader's sampler applies, and starts again when it runs out.
+    The weights default to each source's number of windows. `_source` is a row's position in `sources`. A field that
+    a source lacks is `fill` there, and adds `_present/<name>`. Within a source the Loader's sampler applies, and
+    starts again when it runs out.
+
+    >>> mix = rs.Mix({"sim": rs.Windows(store[:8]), "real": rs.Windows(store[8:])}, weights={"sim": 3, "real": 1})
+    >>> list(mix.sources), mix.weights
+    (['sim', 'real'], {'sim': 0.75, 'real': 0.25})
     """
 
     def __init__(self, sources: Mapping[str, Windows], *, weights: Mapping[str, float] | None = None) -> None:

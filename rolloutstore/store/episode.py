@@ -17,6 +17,10 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
     """A column of one episode. Indexing decodes only the rows asked for, into a new NumPy array.
 
     Several rows of changing length come as a list of arrays.
+
+    >>> frames = store[3]["obs"]
+    >>> frames.shape, frames.ndim, frames[-1].shape, len(np.asarray(frames))
+    ((21, 16, 16, 3), 4, (16, 16, 3), 21)
     """
 
     def __init__(self, view: ColumnView, count: int, first: int = 0) -> None:
@@ -108,7 +112,14 @@ def as_positions(key: Any, size: int, what: str) -> NDArray[np.int64]:
 
 
 class Episode:
-    """T steps. `episode[name]` has T rows, or T + 1 where the final observation is stored."""
+    """One episode of T steps. `episode[name]` has T rows, or T + 1 where the final observation is stored.
+
+    >>> episode = store[3]
+    >>> len(episode), episode.id, episode.source, episode.meta
+    (20, 3, 'run 3', {'task': 'track 3'})
+    >>> episode["obs"][10:15].shape
+    (5, 16, 16, 3)
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -134,12 +145,20 @@ class Episode:
         return meta
 
     def keys(self) -> list[str]:
-        """The names of its step columns."""
+        """The names of its step columns.
+
+        >>> list(store[3].keys())
+        ['obs', 'state', 'action', 'reward', 'terminated']
+        """
         snapshot, stored = self._snapshot, self._snapshot.entry(0).columns
         return [name for name in snapshot.schema.visible if name in stored and snapshot.marked_missing(name) is None]
 
     def history(self, name: str) -> Any:
-        """The rows before step 0, oldest first. There may be none."""
+        """The rows before step 0, oldest first. There may be none.
+
+        >>> len(store[3].history("obs"))
+        0
+        """
         return history_of(self._snapshot.column(name))[:]
 
     def __getitem__(self, name: str) -> LazyRows:

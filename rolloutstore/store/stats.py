@@ -45,7 +45,11 @@ def from_plain(is_stats: bool, attributes: dict[str, Any]) -> "Stats | Normalize
 
 @dataclass(frozen=True, eq=False)
 class Normalizer(_PicklesPlainly):
-    """`(x - center) / spread`, kept within `clip`, for NumPy arrays and torch tensors whose last axes are a row's."""
+    """`(x - center) / spread`, kept within `clip`, for NumPy arrays and torch tensors whose last axes are a row's.
+
+    >>> rs.Normalizer(center=np.array([1.0]), spread=np.array([2.0]))([5.0]).tolist()
+    [2.0]
+    """
 
     center: Floats
     spread: Floats
@@ -58,7 +62,11 @@ class Normalizer(_PicklesPlainly):
         return values.clip(*self.clip) if self.clip else values
 
     def inverse(self, values: Any) -> Any:
-        """Back to the stored scale. What `clip` cut off stays lost."""
+        """Back to the stored scale. What `clip` cut off stays lost.
+
+        >>> store.stats("reward").to_range(-1, 1).inverse([-1, 1]).tolist()
+        [0.0, 19.0]
+        """
         values, center, spread = self._operands(values)
         return values * spread + center
 
@@ -77,6 +85,10 @@ class Stats(_PicklesPlainly):
 
     `quantiles` maps each share that was asked for to its values. Their true rank is off by at most `rank_error`,
     a share of `count`.
+
+    >>> stats = store.stats("reward", quantiles=(0.5,))
+    >>> stats.count, float(stats.min), float(stats.max), float(stats.quantiles[0.5])
+    (240, 0.0, 19.0, 9.5)
     """
 
     mean: Floats
@@ -90,15 +102,22 @@ class Stats(_PicklesPlainly):
     rank_error: float = 0.0
 
     def standard(self) -> Normalizer:
-        """To mean 0 and standard deviation 1. The deviation is floored at 1e-3."""
+        """A normaliser to mean 0 and standard deviation 1. A deviation below 0.001 counts as 0.001.
+
+        >>> field = rs.Field("action", normalize=store.stats("action").standard())
+        """
         return Normalizer(self.mean, np.maximum(self.std, SPREAD_FLOOR))
 
     def to_range(
         self, low: float = -1.0, high: float = 1.0, *, quantiles: Sequence[float] | None = None, clip: bool = False
     ) -> Normalizer:
-        """From [min, max], or from two of the `quantiles`, to [low, high]. `clip` keeps other values within that.
+        """A normaliser from [min, max], or from two of the `quantiles`, to [low, high].
 
-        An element that is constant but for rounding goes to the middle, unscaled.
+        `clip` keeps values beyond the quantiles within that range. An element that is constant but for rounding goes
+        to the middle, unscaled.
+
+        >>> store.stats("reward").to_range(-1, 1)([0, 19]).tolist()
+        [-1.0, 1.0]
         """
         if not low < high:
             raise ArgumentError(f"low must be below high, but they are {low} and {high}.")

@@ -90,13 +90,20 @@ class ReadOnlyStore:
         return type(self)(chosen, (Chosen(IdRuns.of(chosen.ids), split_keys(self._steps)),))
 
     def by_id(self, id: int) -> Episode:
-        """The episode with this id."""
+        """The episode with this id.
+
+        >>> store[5:].by_id(7).id
+        7
+        """
         return self[int(self._positions_of(np.array([whole_number("id", id)], object))[0])]
 
     def rows(self, name: str, *, episodes: ArrayLike, steps: ArrayLike) -> Any:
         """One batched read: the row of each step of each episode, by id. The two broadcast against each other.
 
         Step T is the final row where the column has one, and negative steps are its history.
+
+        >>> store.rows("action", episodes=[3, 3, 7], steps=[0, 9, 4]).shape
+        (3, 3)
         """
         view, ids, t = self._snapshot.column(name), integers("episodes", episodes), integers("steps", steps)
         try:
@@ -118,33 +125,49 @@ class ReadOnlyStore:
         """The episodes whose row in `episodes` matches, as in `pc.field("length") >= 300`.
 
         If the condition is null for an episode that lacks a value, `missing` must say whether to keep or drop it.
+
+        >>> len(store.filter(pc.field("task") == "track 1"))
+        3
         """
         return self._narrowed(filter_of(expression, missing, self.episodes))
 
     def split(self, fraction: float, *, seed: int = 0, by: str | None = None, exact: bool = False) -> tuple[Self, Self]:
-        """(rest, held out). Each id, or each value of `by`, is held out with probability `fraction`.
+        """Returns two views: the rest, and those held out. Each id, or each value of `by`, is held out with the
+        probability `fraction`.
 
         A hash decides, so appending or deleting moves no episode across. With `exact`, that share of the ids or
         values is held out, to the nearest one, and an integer holds out that many. Those two can choose other
         episodes once the store has changed, but a view that is refreshed keeps its side.
+
+        >>> train, validation = store.split(0.2, seed=0)
         """
         seed = whole_number("seed", seed)
         rest, held_out = split_of(self.episodes, fraction, seed, by or "id", bool(exact), self._splits())
         return self._narrowed(rest), self._narrowed(held_out)
 
     def stats(self, name: str, *, quantiles: Sequence[float] = ()) -> Stats:
-        """Of a per-episode value, or of all rows of `episode[name]`: final ones too, but not history."""
+        """Statistics of a per-episode value, or of all rows of `episode[name]`. Final rows count, and history does not.
+
+        >>> store.stats("action").mean.shape
+        (3,)
+        """
         return column_stats(self._snapshot, name, quantiles)
 
     def to_arrow(self, columns: str | Sequence[str] | None = None) -> pa.Table:
         """A row for each step: `_episode`, `_step`, and `columns`, by default the narrow ones.
 
         History and final rows belong to no step and are left out.
+
+        >>> store.to_arrow(["reward"]).column_names
+        ['_episode', '_step', 'reward']
         """
         return _step_table(self._snapshot, None if columns is None else listed(columns))
 
     def refresh(self) -> Self:
-        """The latest state. Filters and splits apply again; episodes picked by position stay the same ones."""
+        """The latest state. Filters and splits apply again; episodes picked by position stay the same ones.
+
+        >>> store = store.refresh()
+        """
         latest = self._snapshot.latest()
         if latest is None:
             return self
@@ -154,7 +177,10 @@ class ReadOnlyStore:
         return store
 
     def verify(self) -> None:
-        """Reads every file of the whole store. CorruptStoreError names each damaged one and its episodes."""
+        """Reads every file of the whole store. CorruptStoreError names each damaged one and its episodes.
+
+        >>> store.verify()
+        """
         verify.verify(self._snapshot.files)
 
     def __repr__(self) -> str:

@@ -73,7 +73,12 @@ class _RaggedStepRows:
 
 
 class OpenEpisode:
-    """From `Writer.episode()`. It joins the writer at `end()`, or when its `with` block ends normally."""
+    """From `Writer.episode()`. It joins the writer at `end()`, or when its `with` block ends normally.
+
+    >>> with writer.episode() as episode:
+    ...     for t in range(10):
+    ...         episode.step(obs=[t, t], action=1)
+    """
 
     def __init__(
         self,
@@ -93,7 +98,10 @@ class OpenEpisode:
         return self._steps
 
     def step(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Adds a copy of one step. Every step has the same columns. A refused step changes nothing."""
+        """Adds a copy of one step. Every step has the same columns. A refused step changes nothing.
+
+        >>> writer.episode().step({"obs/position": [0.0, 0.5]}, action=1)
+        """
         row = flatten({**(values or {}), **named})
         if not row or (self._steps and row.keys() != self._columns.keys()):
             expected = f"the first had {list(self._columns)}" if self._steps else "it needs at least one"
@@ -102,7 +110,12 @@ class OpenEpisode:
         self._steps += 1
 
     def end(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Ends the episode, with the observation after its last action if there is one."""
+        """Ends the episode, with the observation after its last action if there is one.
+
+        >>> episode = writer.episode()
+        >>> episode.step(obs=[0.0, 0.5], action=1)
+        >>> episode.end(obs=[0.1, 0.5])
+        """
         final = flatten({**(values or {}), **named})
         if self._steps and not final.keys() < self._columns.keys():
             raise SchemaError(
@@ -117,7 +130,10 @@ class OpenEpisode:
             self.discard()
 
     def discard(self) -> None:
-        """Drops this episode and no other."""
+        """Drops this episode and no other.
+
+        >>> writer.episode().discard()
+        """
         self._open, self._columns = False, {}
         shutil.rmtree(self._scratch, ignore_errors=True)
 

@@ -95,6 +95,9 @@ class Writer:
     Past `capacity` steps, the oldest whole episodes leave. `dtypes` casts the named columns or groups.
     `codec` is one name, or a dict from columns or groups to names. `ragged` names the columns whose rows have
     changing length, which is needed only where the first episode does not show it.
+
+    >>> with rs.Writer("mine.rollouts", alignment="obs_first") as writer:
+    ...     writer.add({"obs": np.zeros((11, 4)), "action": np.zeros((10, 2))})
     """
 
     def __init__(
@@ -144,7 +147,10 @@ class Writer:
         history: Mapping[str, Any] | None = None,
         source: str = "",
     ) -> None:
-        """Adds one episode: T rows a column, or T + 1 for observations. `history` has the rows before step 0."""
+        """Adds one episode: T rows a column, or T + 1 for observations. `history` has the rows before step 0.
+
+        >>> writer.add({"obs": np.zeros((11, 4)), "action": np.zeros((10, 2))}, meta={"task": "reach"})
+        """
         with self._exclusive():
             self._prepare()
             if not self._schema.columns:
@@ -168,7 +174,10 @@ class Writer:
         history: Mapping[str, Any] | None = None,
         source: str = "",
     ) -> OpenEpisode:
-        """Starts an episode to fill step by step. Several may be open at once."""
+        """Starts an episode to fill step by step. Several may be open at once.
+
+        >>> episode = writer.episode(meta={"task": "reach"})
+        """
         with self._exclusive():
             self._prepare()
         before = {
@@ -183,7 +192,10 @@ class Writer:
         )
 
     def commit(self) -> None:
-        """Makes the episodes added so far durable and visible, all of them or none."""
+        """Makes the episodes added so far durable and visible, all of them or none.
+
+        >>> writer.commit()
+        """
         with self._exclusive():
             count = len(self._uncommitted)
             if not count:
@@ -212,7 +224,10 @@ class Writer:
             self._tidy(change.manifest)
 
     def close(self) -> None:
-        """Commits, and discards episodes that are still open. A signal's handler may call it."""
+        """Commits, and discards episodes that are still open. A signal's handler may call it.
+
+        >>> writer.close()
+        """
         if self._staging.is_ours:  # asked first, since a forked child may have inherited the mutex held
             with handlers_deferred(), self._mutex:
                 self._closes_when_idle = self._is_busy

@@ -23,13 +23,17 @@ _SCATTERED_BYTES = 512  # for less, a Mix copies faster than it skips other sour
 
 @dataclass(frozen=True, repr=False)
 class Field(FormattedField):
-    """Row i is the column's row `_start + offset + i * every`, for `rows` rows (by default the span).
+    """How a column is served. Row i is the column's row `_start + offset + i * every`, for `rows` rows.
 
-    `stack=k` adds an axis after time with the k latest rows; before step 0 it reads stored history, else
-    repeats the first row. Then come `dtype`, `scale`, `normalize`, `channels_first`, and last `fill`, the
-    value of missing rows: a number, or "edge" for the nearest row that exists. `pad_to` widens the last axis
-    with `fill`, and adds `_width/<name>`. Rows of changing length are padded to the batch's longest, or padded and
-    sampled to `items`, and add `_count/<name>`.
+    `rows` defaults to the window's span. `stack=k` adds an axis after time with the k latest rows; before step 0 it
+    reads stored history, else repeats the first row. Then come `dtype`, `scale`, `normalize`, `channels_first`, and
+    last `fill`, the value of missing rows: a number, or "edge" for the nearest row that exists. `pad_to` widens the
+    last axis with `fill`, and adds `_width/<name>`. Rows of changing length are padded to the batch's longest, or
+    padded and sampled to `items`, and add `_count/<name>`.
+
+    >>> frames = rs.Field("obs", rows=2, scale=1 / 255, channels_first=True)
+    >>> rs.Windows(store, length=8, fields={"image": frames})[0]["image"].shape
+    (2, 3, 16, 16)
     """
 
     column: str
@@ -175,6 +179,9 @@ class Latent(AnyField):
     """`mu + exp(logvar / 2) * noise` in float32, or `mu + exp(logvar) * noise` with `log_std`.
 
     The noise follows the Loader's seed. Outside a Loader it is fresh on every call.
+
+    >>> store = store.add_columns(lambda state: {"mu": state, "logvar": 0 * state}, inputs=["state"])
+    >>> sampled = rs.Windows(store, length=8, fields={"z": rs.Latent("mu", "logvar")})
     """
 
     mu: str = "mu"

@@ -28,6 +28,8 @@ class Goal(FormattedField):
     they are 0.2, 0.5 and 0.3. Later offsets start at 1, are geometric with `discount`, or uniform if that is None,
     and stop at the column's last row. Goals with the same `key` share a draw. Also serves `<name>/offset`, the
     steps ahead or -1 if random, and `<name>/reached`, whether the goal is that very step.
+
+    >>> relabelled = rs.Windows(store, fields={"obs": "obs", "goal": rs.Goal("obs", future=1.0, discount=0.99)})
     """
 
     column: str = "obs"

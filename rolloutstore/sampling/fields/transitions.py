@@ -30,6 +30,8 @@ class Next(FormattedField):
 
     Where the final observation was never stored, windows that need it stay only if the episode ended in
     termination. `terminated` names the column that says so. The other options are those of Field.
+
+    >>> transitions = rs.Windows(store, fields={"obs": "obs", "next_obs": rs.Next("obs")})
     """
 
     column: str = "obs"
@@ -54,6 +56,10 @@ class NStep(AnyField):
     Also serves `<name>/steps`, how many they are, and `<name>/discount`: `gamma ** steps`, or 0 after a
     termination. `terminated` names the column that marks those; False means that no episode terminates.
     `discount` names a column that multiplies gamma at each step. With `n=None`, the sum has no limit.
+
+    >>> targets = rs.Windows(store, fields={"return": rs.NStep("reward", n=3, gamma=0.5)})
+    >>> targets[0]["return"].tolist(), targets[0]["return/discount"].tolist()
+    ([1.0], [0.125])
     """
 
     column: str
