@@ -13,6 +13,7 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format.casting import checked_cast
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.draw import permute
+from rolloutstore.sampling.mixture import padded_to_the_longest
 from rolloutstore.sampling.windows import Windows, mixture_of
 from rolloutstore.store.store import ReadOnlyStore
 
@@ -94,6 +95,10 @@ class Supply:
         self.size: int | None = None
         if isinstance(self._source, Windows):
             self.size = len(self._source)
+            for reader in padded_to_the_longest(mixture_of(self._source).sources[0]):
+                raise SchemaError(
+                    f"A Pool's records have one shape. Pass Windows with Field({reader.name!r}, items=...)."
+                )
         elif isinstance(source, Mapping) and source:
             self._source = {name: v if hasattr(v, "shape") else as_tensor(name, v) for name, v in source.items()}
             self.size = common_length(self._source, "refill")

@@ -95,6 +95,13 @@ def test_a_store_of_format_version_2_opens_whole_and_takes_more(tmp_path, kernel
     assert same_bits(store.refresh().by_id(8)["obs"], version_1_episode(0)["obs"][2:])
 
 
+def test_rows_of_changing_length_in_format_version_3():
+    store = rs.open(DATA / "ragged.rollouts")
+    store.verify()
+    rows = [[np.arange(3 * count, dtype="f4").reshape(-1, 3).tolist() for count in counts] for counts in ((2, 0), (1,))]
+    assert [[row.tolist() for row in episode["points"][:]] for episode in store] == rows
+
+
 def test_a_store_of_format_version_3_opens_whole_and_takes_more(tmp_path):
     """Episode 1 was deleted and compacted away, and 4 deleted only. `reward` was replaced before 5 came, the action
     of 2 was updated after `twice` was computed from it, and `task` was renamed."""

@@ -238,13 +238,27 @@ static void play_round(void) {
     free(truth);
 }
 
+/* Each item is its own number, so the picks can be checked to be distinct items of the row. */
+static void try_picking(void) {
+    size_t items = skewed(12), wanted = 1 + skewed(10), item_bytes = 4 * (1 + below(7));
+    uint8_t *row = malloc(items * item_bytes), *out = malloc(wanted * item_bytes), *taken = calloc(items + 1, 1);
+    uint32_t *scratch = malloc((wanted + items / 32 + 1) * sizeof *scratch);
+    for (uint32_t word = 0; word < items * item_bytes / 4; word++) ((uint32_t *)row)[word] = word * 4 / item_bytes + 1;
+    pick_items(row, items, item_bytes, state, wanted, scratch, out);
+    for (size_t i = 0; i < wanted; i++) {
+        uint32_t number = ((uint32_t *)out)[(i + 1) * item_bytes / 4 - 1];
+        require(i < items ? number && number <= items && !taken[number]++ : !number, "an item is wrong or repeated");
+    }
+    free(row), free(out), free(taken), free(scratch);
+}
+
 int main(int count, char **arguments) {
     if (count != 3) return fprintf(stderr, "usage: %s SECONDS SEED\n", arguments[0]), 2;
     time_t end = time(NULL) + atol(arguments[1]);
     state = strtoull(arguments[2], NULL, 10);
     crc32c_init();
     lz4_init();
-    do play_round(), round_number++;
+    do play_round(), try_picking(), round_number++;
     while (time(NULL) < end);
     printf("%llu files, %llu reads, %llu of them refused as damaged; no sanitizer report and no wrong row\n",
            (unsigned long long)round_number, (unsigned long long)gathers, (unsigned long long)refused);

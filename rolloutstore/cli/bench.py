@@ -30,7 +30,7 @@ from rolloutstore.loading.ranks import default_threads
 from rolloutstore.messages import counted, printable, size_text
 from rolloutstore.remote.files import store_bytes
 from rolloutstore.sampling.samplers import Uniform
-from rolloutstore.sampling.windows import Windows, mixture_of
+from rolloutstore.sampling.windows import Windows
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.writing.writer import Writer
 
@@ -128,14 +128,12 @@ def measure(
 ) -> Results:
     """Only reads `store`. The contenders take turns, `seconds` in all for each, and each rate is a median."""
     for name in columns:
-        if store.schema[name].is_text:
-            raise ArgumentError(f"{name!r} is text, which a memory map cannot hold. Time numeric columns.")
-    windows = Windows(store, length, fields=list(dict.fromkeys(columns)) or None)
-    names = list(mixture_of(windows).sources[0].fields)
-    if not names:
-        raise ArgumentError(
-            "The store has only text columns, which a memory map cannot hold. There is nothing to time."
-        )
+        if store.schema[name].in_array.is_text:
+            raise ArgumentError(f"{name!r} is text or changes in length, which a memory map cannot hold. Leave it out.")
+    names = list(dict.fromkeys(columns)) or [name for name, c in store.schema.items() if not c.in_array.is_text]
+    if len(store) and not names:
+        raise ArgumentError("The store has only text and rows of changing length, which a memory map cannot hold.")
+    windows = Windows(store, length, fields=names or None)
 
     def stored_rows(name: str, episode: int, start: int, stop: int) -> Any:
         return store.by_id(episode)[name][start:stop]

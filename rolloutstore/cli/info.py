@@ -95,7 +95,9 @@ def _findings(column: dict[str, Any]) -> list[str]:
     if stats["constant"]:
         found.append("constant")
     elif stats["constant_elements"]:
-        found.append(f"{stats['constant_elements']:,} of {math.prod(column['shape']):,} elements constant")
+        found.append(
+            f"{stats['constant_elements']:,} of {math.prod(filter(None, column['shape'])):,} elements constant"
+        )
     return found
 
 

@@ -40,6 +40,14 @@ def slices(count: int, row_bytes: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
+def joined_items(rows: NDArray[Any]) -> Iterator[tuple[Indices, NDArray[Any]]]:
+    """The items of rows of changing length, a few megabytes at a time, with the position of each item's row."""
+    pieces = np.cumsum([row.nbytes for row in rows]) // SLICE_BYTES
+    for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(pieces)) + 1):
+        if len(owners := np.repeat(part, list(map(len, rows[part])))):
+            yield owners, np.concatenate(list(rows[part]))
+
+
 class ColumnWriter(ABC):
     """Streams rows into files, in bounded memory."""
 

@@ -47,7 +47,7 @@ class Mixture:
         self.group_scale = min(3, -(-len(sources) // 2))  # each source costs a call for each group of batches
         self.has_warned = False  # of episodes that a refresh passed over
         # The fields whose rows of changing length are padded once their batch is known.
-        self.padded_late = {reader.name: reader for source in sources for reader in _padded_late(source)}
+        self.padded_late = {reader.name: reader for source in sources for reader in padded_to_the_longest(source)}
         if self.is_mix:
             self._check_shapes()
             self._check_alignments()
@@ -108,7 +108,7 @@ class Mixture:
             facts |= {repr(name): f"{dtype}{list(shape)}" for name, (shape, dtype) in outputs.items()}
             facts |= {
                 f"each item of {r.name!r}": f"{r.served_item}, filled with {r.fill_value}"
-                for r in _padded_late(windows)
+                for r in padded_to_the_longest(windows)
             }
             for what, value in facts.items():
                 other, expected = first.setdefault(what, (source, value))
@@ -210,7 +210,7 @@ class Mixture:
             array.take(back, 0, out[name], "clip")  # only this mode writes without a buffer
 
 
-def _padded_late(source: WindowSource) -> list[RaggedReader]:
+def padded_to_the_longest(source: WindowSource) -> list[RaggedReader]:
     return [reader for reader in source.readers if isinstance(reader, RaggedReader) and reader.served_item]
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import UnknownColumnError
 from rolloutstore.format.schema import extra_rows
-from rolloutstore.format.storage import ColumnWriter, slices
+from rolloutstore.format.storage import ColumnWriter, joined_items, slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import COPY, Conversion
@@ -136,6 +136,11 @@ class ColumnView:
             positions = np.arange(part.start, part.stop)
             owners = locate(bounds, positions)
             yield self.read(owners, positions - bounds[owners])
+
+    def scan_items(self, counts: Indices) -> Iterator[NDArray[Any]]:
+        """As `scan`, but rows of changing length give their items."""
+        for rows in self.scan(counts):
+            yield from (items for _, items in joined_items(rows)) if self.column.is_ragged else [rows]
 
     def copy_to(self, writer: ColumnWriter) -> None:
         """Appends every episode whole. Every row passes its checksum, so that damage never gets a fresh one."""

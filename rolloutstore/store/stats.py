@@ -248,9 +248,5 @@ def column_stats(episodes: Snapshot, name: str, quantiles: Sequence[float]) -> S
     if name in episodes.schema.values:
         values = arrow.to_numpy(episodes.table()[name].combine_chunks().drop_null(), column)
         return stats_of([values] if len(values) else [], column.shape, quantiles)
-    pieces = episodes.column(name).scan(episodes.lengths + column.final)
-    if column.is_ragged:
-        return stats_of(
-            (items for rows in pieces if len(items := np.concatenate(list(rows)))), column.item.shape, quantiles
-        )
-    return stats_of(pieces, column.shape, quantiles)
+    pieces = episodes.column(name).scan_items(episodes.lengths + column.final)
+    return stats_of(pieces, column.item.shape if column.is_ragged else column.shape, quantiles)

@@ -21,7 +21,7 @@ from rolloutstore.view.frames import frame_layout, image_columns, is_camera
 from rolloutstore.view.latest import Latest
 from rolloutstore.view.shown_episode import PAGE_ELEMENTS, ShownEpisode, elements
 from rolloutstore.view.survey import Survey
-from rolloutstore.view.traces import MAX_LINES, plotted_columns
+from rolloutstore.view.traces import MAX_LINES, as_plotted, plotted_columns, plotted_rows
 
 Query = Mapping[str, str]
 _T = TypeVar("_T")
@@ -78,7 +78,7 @@ class Answers:
             "uuid": store.uuid,
             "identity": hashlib.sha256(ascii(self.latest.identity).encode()).hexdigest()[:32],
             "ids": [(run.start, run.stop) for run in IdRuns.of(store.ids).ranges()],
-            "cameras": [name for name in images if is_camera(visible[name])] or images[:1],
+            "cameras": [name for name in images if is_camera(visible[name]) or visible[name].is_ragged] or images[:1],
             "fps": fps if isinstance(fps, int | float) and 0 < fps < math.inf else None,
             "notices": notices,
             "deleteCommand": f"rolloutstore delete {_quoted(where) if is_local else 'LOCAL_COPY'}",
@@ -158,7 +158,7 @@ class Answers:
         episode, plots = self._episode(query), []
         names = _not_drawn(episode)
         for name in names[:_MAX_PLOTS]:
-            size = math.prod(episode.columns[name].shape)
+            size = math.prod(as_plotted(episode.columns[name]).shape)
             note = f"first {MAX_LINES} of {size:,}" if size > MAX_LINES else ""
             plots.append(episode.plot(name, range(episode.length), range(MAX_LINES)) | {"note": note})
         facts = [*episode.values.items(), *([("source", episode.source)] if episode.source else [])]
@@ -179,7 +179,9 @@ class Answers:
         left = query.get("left", episode.images[0]) if episode.images else None
         return {
             "panels": [] if left is None else episode.comparisons(left, query.get("right"), [step])[0],
-            "values": [list(map(brief, rows[name].ravel()[:MAX_LINES])) for name in names],
+            "values": [
+                list(map(brief, plotted_rows(episode.columns[name], rows[name]).ravel()[:MAX_LINES])) for name in names
+            ],
             "texts": [(name, brief(rows[name][0])) for name in episode.texts],
         }
 

@@ -19,7 +19,7 @@ from rolloutstore.view.traces import rounding_noise
 PAGE_ROWS = 100
 _BINS = 24
 # From what value on a measure is pointed out.
-_TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "spike": 1, "frozen": LONG_RUN, "idle": LONG_RUN}
+_TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "spike": 1, "late": 1, "frozen": LONG_RUN, "idle": LONG_RUN}
 
 
 class Catalog:

@@ -10,7 +10,7 @@ from rolloutstore.indices import Indices
 from rolloutstore.messages import brief
 
 _NAMED_ELEMENTS = 5
-_WORST_FIRST = ("damaged", "nonfinite", "outliers", "frozen", "idle")
+_WORST_FIRST = ("damaged", "nonfinite", "outliers", "late", "frozen", "idle")
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Finding:
     count: int = 0
     element: int | None = None
     error: str = ""
-    largest: str = ""  # of the outliers
+    largest: str = ""  # of the outliers, or of a late stream's ages
     more: int = 0  # on a column's last finding, the elements with such trouble that are not named
     severity: float = 0
 
@@ -30,7 +30,7 @@ class Finding:
 
 
 class Tally:
-    """The values that are not finite, or the outliers, in each element of one column of one episode."""
+    """The values that are not finite, or those that are too large, in each element of one column of one episode."""
 
     def __init__(self, measure: str, column: str, size: int) -> None:
         self._measure, self._column = measure, column
@@ -39,7 +39,7 @@ class Tally:
     def add(self, steps: Indices, rows: NDArray[Any], flags: NDArray[np.bool_]) -> None:
         """`rows` and `flags` are [steps, elements]."""
         # Values that are not finite are all equally bad, so the first one stays the worst.
-        values = np.where(flags, rows, 0) if self._measure == "outliers" else flags.astype(np.int8)
+        values = np.where(flags, rows, 0) if self._measure != "nonfinite" else flags.astype(np.int8)
         places = abs(values).argmax(axis=0)
         worst = np.take_along_axis(values, places[None], axis=0)[0]
         is_worse = abs(worst) > abs(self._worst)
@@ -47,8 +47,8 @@ class Tally:
         self._counts += flags.sum(axis=0)
 
     def findings(self) -> list[Finding]:
-        is_outliers, elements = self._measure == "outliers", np.flatnonzero(self._counts)
-        severities = abs(self._worst) if is_outliers else self._counts
+        have_sizes, elements = self._measure != "nonfinite", np.flatnonzero(self._counts)
+        severities = abs(self._worst) if have_sizes else self._counts
         named = elements[np.lexsort((self._steps[elements], -severities[elements]))[:_NAMED_ELEMENTS]]
         found = [
             Finding(
@@ -57,7 +57,7 @@ class Tally:
                 int(self._steps[element]),
                 int(self._counts[element]),
                 element,
-                largest=brief(self._worst[element]) if is_outliers else "",
+                largest=brief(self._worst[element]) if have_sizes else "",
                 severity=float(severities[element]),
             )
             for element in named.tolist()

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ _MIN_SIDE = 5  # MiniGrid sees 5 × 5 or 7 × 7 cells
 _SAMPLE_FRAMES, _SAMPLE_BYTES = 64, 1 << 25
 _USUAL_RANGES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 _MAX_LABELS = 32  # integers below it are stretched, or class labels would all look black
+_CLOUD_PIXELS, _SAMPLE_POINTS = 256, 2000
+_LOW_COLOUR, _HIGH_COLOUR = np.array([60, 110, 255]), np.array([255, 235, 60])
 _OVERSHOOT = 0.15  # of a reconstruction, past the range that it imitates
 
 
@@ -45,7 +48,7 @@ class FrameLayout:
 
 def frame_layout(column: Column) -> FrameLayout | None:
     """Three channels are RGB. Any other number is drawn as a grey tile each: four are rarely RGBA."""
-    shape = column.shape
+    shape = column.in_array.shape
     if len(shape) == 2:
         return FrameLayout(1, shape[0], shape[1], 1, False) if min(shape) >= 8 else None
     if len(shape) < 3:
@@ -72,9 +75,16 @@ def columns_of(episode: Snapshot) -> dict[str, Column]:
 
 
 def image_columns(columns: Mapping[str, Column]) -> list[str]:
-    """The names of a schema's pictures: the observation first, then colour before grey."""
+    """The names of a schema's pictures: the observation first, then colour before grey, and last point clouds."""
     layouts = {name: layout for name, column in columns.items() if (layout := frame_layout(column))}
-    return sorted(layouts, key=lambda name: (name != "obs", layouts[name].channels != 3))
+    clouds = [name for name, column in columns.items() if _is_cloud(name, column)]
+    return sorted(layouts, key=lambda name: (name != "obs", layouts[name].channels != 3)) + clouds
+
+
+def _is_cloud(name: str, column: Column) -> bool:
+    """`all/` holds the samples of a fast stream."""
+    is_vectors = column.is_ragged and len(column.shape) == 2 and column.shape[1] >= 2
+    return is_vectors and column.dtype.kind == "f" and not name.startswith("all/")
 
 
 def spaced(count: int, most: int) -> list[int]:
@@ -83,21 +93,12 @@ def spaced(count: int, most: int) -> list[int]:
     return positions
 
 
-class Film:
-    """An image column of one episode. All of its frames are drawn with the same black and white."""
+class Film(ABC):
+    """A drawable column of one episode. All of its frames are drawn to the same scale."""
 
     def __init__(self, episode: Snapshot, name: str) -> None:
         self._view = episode.column(name)
-        column = self._view.column
-        layout = frame_layout(column)
-        assert layout is not None
-        self.layout, self._count = layout, int(episode.lengths[0]) + column.final
-        # One frame settles it for most cameras, whose video is slow to sample.
-        if column.dtype == np.uint8 and self._view.read_run(0, 0, 1).max() >= _MAX_LABELS:
-            self.black, self.white = 0.0, 255.0
-        else:
-            samples = min(_SAMPLE_FRAMES, max(2, _SAMPLE_BYTES // column.row_bytes))
-            self.black, self.white = _display_range(self._read(spaced(self._count, samples)))
+        self._count = int(episode.lengths[0]) + self._view.column.final
 
     def __len__(self) -> int:
         return self._count
@@ -111,6 +112,66 @@ class Film:
     def _read(self, rows: Sequence[int]) -> NDArray[Any]:
         return self._view.read(np.array([0]), np.array(rows, np.int64))
 
+    @abstractmethod
+    def _drawn(self, row: NDArray[Any]) -> Pixels: ...
+
+    @abstractmethod
+    def legend(self) -> str:
+        """What is not plain about how it is drawn."""
+
+
+def film_of(episode: Snapshot, name: str) -> Film:
+    return (_CloudFilm if episode.schema.columns[name].is_ragged else _PictureFilm)(episode, name)
+
+
+class _CloudFilm(Film):
+    """Points from above: x to the right, y up, and the highest point of each pixel from blue to yellow."""
+
+    def __init__(self, episode: Snapshot, name: str) -> None:
+        super().__init__(episode, name)
+        clouds = self._read(spaced(self._count, _SAMPLE_FRAMES))
+        sample = np.concatenate([_finite_points(cloud[:: 1 + len(cloud) // _SAMPLE_POINTS]) for cloud in clouds])
+        # A few stray returns would shrink all the rest to a dot.
+        low, high = np.quantile(sample, (0.005, 0.995), axis=0) if len(sample) else np.zeros((2, 3))
+        side = 1.1 * (high - low)[:2].max() or 1.0
+        self._sizes = np.array([side, side, high[2] - low[2] or 1.0])
+        self._lows = (low + high - self._sizes) / 2
+
+    def _drawn(self, row: NDArray[Any]) -> Pixels:
+        shares = (_finite_points(row) - self._lows) / self._sizes
+        shares = shares[((shares[:, :2] >= 0) & (shares[:, :2] < 1)).all(axis=1)]
+        across, up = (shares[:, :2] * _CLOUD_PIXELS).astype(np.int64).T
+        heights = np.full((_CLOUD_PIXELS, _CLOUD_PIXELS), -1.0)
+        np.maximum.at(heights, (_CLOUD_PIXELS - 1 - up, across), shares[:, 2].clip(0, 1))
+        colours = _LOW_COLOUR + heights[..., None] * (_HIGH_COLOUR - _LOW_COLOUR)
+        return np.where(heights[..., None] < 0, 0, colours).astype(np.uint8)
+
+    def legend(self) -> str:
+        axes = zip("xyz"[: self._view.column.shape[1]], self._lows, self._sizes, strict=False)
+        return "from above; " + ", ".join(f"{axis} {low:.3g} to {low + size:.3g}" for axis, low, size in axes)
+
+
+def _finite_points(cloud: NDArray[Any]) -> NDArray[np.float64]:
+    points = np.zeros((len(cloud), 3))
+    points[:, : cloud.shape[1]] = cloud[:, :3]
+    finite: NDArray[np.float64] = points[np.isfinite(points).all(axis=1)]
+    return finite
+
+
+class _PictureFilm(Film):
+    def __init__(self, episode: Snapshot, name: str) -> None:
+        super().__init__(episode, name)
+        column = self._view.column
+        layout = frame_layout(column)
+        assert layout is not None
+        self.layout = layout
+        # One frame settles it for most cameras, whose video is slow to sample.
+        if column.dtype == np.uint8 and self._view.read_run(0, 0, 1).max() >= _MAX_LABELS:
+            self.black, self.white = 0.0, 255.0
+        else:
+            samples = min(_SAMPLE_FRAMES, max(2, _SAMPLE_BYTES // column.row_bytes))
+            self.black, self.white = _display_range(self._read(spaced(self._count, samples)))
+
     def _drawn(self, row: NDArray[Any]) -> Pixels:
         tiles = self.layout.split(row)[:MAX_TILES]
         if tiles.dtype == np.uint8 and self.white == 255 and self.layout.channels == 3:
@@ -123,7 +184,6 @@ class Film:
         return _mosaic(pixels)
 
     def legend(self) -> str:
-        """What is not plain about how it is drawn."""
         notes = [] if (self.black, self.white) == (0, 255) else [f"black {self.black:.4g}, white {self.white:.4g}"]
         if self.layout.tiles > 1:
             shown = f"first {MAX_TILES} of " if self.layout.tiles > MAX_TILES else ""

@@ -11,19 +11,21 @@ from numpy.typing import NDArray
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format import arrow
 from rolloutstore.format.schema import Column, extra_rows
-from rolloutstore.format.storage import slices
+from rolloutstore.format.storage import joined_items, slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.media.video import VideoRows
 from rolloutstore.pictures import block_means
 from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.view.findings import Finding, Tally
 from rolloutstore.view.frames import is_camera
+from rolloutstore.view.traces import is_age
 from rolloutstore.view.usual import Usual, can_have_outliers
 
 MEANINGS = {
     "return": "The sum of the rewards",
     "nonfinite": "How many values are NaN or infinite",
     "outliers": "How many values are far larger than is usual for their element",
+    "late": "How many samples are far older than is usual for their stream",
     "frozen": "The most frames in a row that repeat the one before, in any camera",
     "idle": "The most steps in a row in which the action does not change",
     "spike": "The size of the largest outlier",
@@ -34,6 +36,7 @@ LONG_RUN = 10  # shorter runs of frozen frames or idle steps are counted, but no
 _ACTION = re.compile(r"actions?($|[/.])")
 _REWARD = re.compile(r"(next[/._])?rew(ard)?s?", re.IGNORECASE)
 _IDLE_SHARE = 1e-4
+_LATE_AGES, _LATE_SECONDS = 2.5, 0.02  # one lost sample doubles an age, and a fast stream jitters by more
 _VIDEO_LEVELS = 2
 _ROW_OVERHEAD = 64
 
@@ -51,14 +54,15 @@ def checks_of(store: Snapshot) -> list[Check]:
     visible = store.schema.visible
     cameras = {name: column for name, column in visible.items() if is_camera(column)}
     others = {name: column for name, column in visible.items() if name not in cameras}
-    rewards = [name for name, column in others.items() if _REWARD.fullmatch(name) and not column.is_text]
+    rewards = [name for name, column in others.items() if _REWARD.fullmatch(name) and not column.in_array.is_text]
     totals = {"return": "reward" if "reward" in rewards else rewards[0]} if rewards else {}
     totals |= {"task": "task"} if "task" in visible and visible["task"].is_text else {}
     of_values = ("nonfinite", "outliers", "spike")
     idle = ["idle"] if _actions(others) else []
+    late = ["late"] if any(is_age(name, column) for name, column in others.items()) else []
     checks = [
         Check("returns", {name: visible[name] for name in totals.values()}, tuple(totals)),
-        Check("numbers", others, (*of_values, *idle)),
+        Check("numbers", others, (*of_values, *late, *idle)),
         Check("frames", cameras, (*(of_values if any(map(can_have_outliers, cameras.values())) else ()), "frozen")),
     ]
     return [check._replace(measures=(*check.measures, "damaged")) for check in checks if check.columns]
@@ -143,7 +147,10 @@ class Measurement:
     def _numbers(self, name: str) -> Iterator[None]:
         before = None
         for owners, steps, rows in self._pieces(name):
-            if rows.dtype.kind != "O":
+            if self._check.columns[name].is_ragged:
+                for at, items in joined_items(rows):
+                    self._count_values(name, owners[at], steps[at], items.reshape(len(at), -1).astype(np.float64))
+            elif rows.dtype.kind != "O":
                 rows = rows.reshape(len(rows), -1).astype(np.float64)
                 self._count_values(name, owners, steps, rows)
             if name in self._actions:
@@ -184,7 +191,11 @@ class Measurement:
     def _count_values(self, name: str, owners: Indices, steps: Indices, rows: NDArray[np.float64]) -> None:
         finite, sizes = np.isfinite(rows), abs(rows)
         outliers = finite & (sizes > (self._usual[name].limit if name in self._usual else np.inf))
-        for measure, flags in (("nonfinite", ~finite), ("outliers", outliers)):
+        found = {"nonfinite": ~finite, "outliers": outliers}
+        if is_age(name, self._check.columns[name]):
+            outliers[:] = False
+            found["late"] = finite & (sizes > _LATE_AGES * np.maximum(self._usual[name].high, 0) + _LATE_SECONDS)
+        for measure, flags in found.items():
             if not flags.any():
                 continue
             counts = flags.sum(axis=1)
@@ -212,4 +223,4 @@ class Measurement:
 
 
 def _actions(columns: Mapping[str, Column]) -> list[str]:
-    return [name for name, column in columns.items() if _ACTION.match(name) and not column.is_text]
+    return [name for name, column in columns.items() if _ACTION.match(name) and not column.in_array.is_text]

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from rolloutstore.errors import ArgumentError
 from rolloutstore.messages import counted
 from rolloutstore.store.snapshot import Snapshot
-from rolloutstore.view.frames import Film, spaced
+from rolloutstore.view.frames import Film, film_of, spaced
 
 _PAPER, _INK, _FAINT = (20, 23, 28), (226, 230, 236), (146, 155, 168)
 _GAP, _LINE = 4, 16
@@ -20,7 +20,7 @@ _MAX_PIXELS = 1 << 30  # Pillow holds a whole picture, or all frames of a GIF, i
 
 def contact_sheet(episodes: Sequence[Snapshot], names: Sequence[str], frames: int, side: int = 128) -> Image.Image:
     """A strip of evenly spaced frames for each episode and column."""
-    strips = [(episode, name, Film(episode, name)) for episode in episodes for name in names]
+    strips = [(episode, name, film_of(episode, name)) for episode in episodes for name in names]
     sizes = [_cell_size(film, side) for _, _, film in strips]
     across = min(frames, max(len(film) for _, _, film in strips))
     width = max(across * (max(size[0] for size in sizes) + _GAP) + _GAP, 2 * side)
@@ -40,7 +40,7 @@ def contact_sheet(episodes: Sequence[Snapshot], names: Sequence[str], frames: in
 
 
 def write_gif(path: Path, episodes: Sequence[Snapshot], names: Sequence[str], most: int, fps: float) -> tuple[int, int]:
-    films = [(episode, name, Film(episode, name)) for episode in episodes for name in names]
+    films = [(episode, name, film_of(episode, name)) for episode in episodes for name in names]
     sizes = [_cell_size(film, 256 if len(films) <= 4 else 128) for _, _, film in films]
     cell = max(size[0] for size in sizes) + _GAP, max(size[1] for size in sizes) + 2 * _LINE
     across = len(names) * math.ceil(math.sqrt(len(episodes) / len(names)))

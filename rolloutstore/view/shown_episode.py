@@ -12,8 +12,8 @@ from rolloutstore.errors import ArgumentError, CorruptStoreError, OutOfRangeErro
 from rolloutstore.format.schema import ELEMENT_NAMES, Column, dtype_name
 from rolloutstore.messages import brief
 from rolloutstore.store.snapshot import Snapshot
-from rolloutstore.view.frames import Film, Pixels, columns_of, data_url, image_columns
-from rolloutstore.view.traces import plotted_columns, trace
+from rolloutstore.view.frames import Film, Pixels, columns_of, data_url, film_of, image_columns
+from rolloutstore.view.traces import as_plotted, plotted_columns, plotted_rows, trace
 
 PAGE_ELEMENTS = 16
 _POINTS = 2000
@@ -69,7 +69,7 @@ class ShownEpisode:
             "name": name,
             "range": found.extent or ["", "no finite values"],
             "note": f"constant to within {brief(found.wobble, 1)}" if found.wobble else "",
-            "flag": self.columns[name].dtype == bool,
+            "flag": as_plotted(self.columns[name]).dtype == bool,
             "steps": found.steps.tolist(),
             "lines": [[None if math.isnan(y) else y for y in line] for line in found.heights.round(4).tolist()],
             "marks": found.marks,
@@ -79,9 +79,8 @@ class ShownEpisode:
         """For each step, a page of the row's elements, or why there is none."""
         stored = [step for step in steps if step in self.steps_of(name)]
         try:
-            rows = dict(
-                zip(stored, self.snapshot.column(name).read(np.array([0]), np.array(stored, np.int64)), strict=True)
-            )
+            read = self.snapshot.column(name).read(np.array([0]), np.array(stored, np.int64))
+            rows = dict(zip(stored, plotted_rows(self.columns[name], read), strict=True))
         except CorruptStoreError as error:
             return [{"error": str(error)}] * len(steps)
         return [elements(rows[step], offset) if step in rows else {"values": []} for step in steps]
@@ -96,7 +95,7 @@ class ShownEpisode:
             stored = [step for step in steps if step in self.steps_of(name)]
             missing = "no final frame is stored" if steps[-1] >= self.length else "no earlier frame is stored"
             try:
-                film = self._films.get(name) or self._films.setdefault(name, Film(self.snapshot, name))
+                film = self._films.get(name) or self._films.setdefault(name, film_of(self.snapshot, name))
                 frames, legend = dict(zip(stored, film.frames(stored), strict=True)), film.legend()
             except CorruptStoreError as error:
                 missing = str(error)
@@ -121,6 +120,8 @@ class ShownEpisode:
         return [[a[1], b[1], _difference(a[0], b[0], exact)] for a, b in zip(lefts, rights, strict=True)]
 
     def _described(self, name: str, column: Column) -> dict[str, Any]:
+        if column.is_ragged:
+            return {"name": name, "dtype": f"count of {column.item}", "shape": (), "names": None}
         labels = _element_names(self.snapshot.manifest.attrs, name, math.prod(column.shape))
         return {"name": name, "dtype": dtype_name(column.dtype), "shape": column.shape, "names": labels}
 

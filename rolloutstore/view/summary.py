@@ -28,7 +28,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     if stats:
         for name, column in store.schema.items():
             view = snapshot.column(name)
-            columns[name]["stats"] = _ranges(view.scan((lengths + column.final) * view.present))
+            columns[name]["stats"] = _ranges(view.scan_items((lengths + column.final) * view.present))
         for name, column in manifest.schema.values.items():
             given = arrow.to_numpy(store.episodes[name].combine_chunks().drop_null(), column)
             values[name]["stats"] = _ranges([given] if len(given) else [])
@@ -64,7 +64,7 @@ def _storage(snapshot: Snapshot, name: str) -> dict[str, Any]:
     return {
         "episodes": int(view.present.sum()),
         "bytes": stored,
-        "raw_bytes": stored if view.column.is_text else rows * view.column.row_bytes,
+        "raw_bytes": stored if view.column.in_array.is_text else rows * view.column.row_bytes,
         "codecs": sorted({entry.columns[name].codec for entry in entries}),
     }
 
@@ -73,10 +73,10 @@ def _stored_bytes(schema: Schema, entry: SegmentEntry, name: str) -> int:
     location, size = entry.columns[name], sum(entry.files[file].size for file in entry.files_of(name))
     if location.codec != ARROW.name:
         return size
-    if not (column := schema.columns[name]).is_text:
+    if not (column := schema.columns[name]).in_array.is_text:
         return value_bytes(column, entry.rows(column))
-    # Text has no fixed width, so it gets an equal part of what the numbers leave of their common file.
-    sharing = [schema.columns[other] for other, place in entry.columns.items() if place.file == location.file]
+    # Each column without a fixed width gets an equal part of what the others leave of their common file.
+    sharing = [schema.columns[other].in_array for other, place in entry.columns.items() if place.file == location.file]
     numbers = sum(value_bytes(column, entry.rows(column)) for column in sharing if not column.is_text)
     return (size - numbers) // sum(column.is_text for column in sharing)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from rolloutstore.store.column_view import ColumnView
 from rolloutstore.view.frames import is_camera
 
 MAX_LINES = 8
-_FIRST = ("action", "reward", "priority")
+_FIRST = ("action", "reward", "priority", "age")
 _ROUNDING = {"float32": 2.5e-7, "float64": 4e-12}
 _ROUNDING_NEAR_ZERO = 1e-14
 _NOT_FINITE: dict[str, Callable[[Any], Any]] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
@@ -28,8 +29,22 @@ class Trace(NamedTuple):
     wobble: float = 0  # the rounding noise that was drawn flat
 
 
+def is_age(name: str, column: Column) -> bool:
+    """The seconds from a stream's sample to its step, as a conversion of streams with their own clocks stores them."""
+    return name.startswith("age/") and column.dtype.kind == "f" and not column.shape
+
+
+def as_plotted(column: Column) -> Column:
+    """Of rows of changing length, the plot shows how many items each has."""
+    return replace(column, dtype=np.dtype(np.int64), shape=()) if column.is_ragged else column
+
+
+def plotted_rows(column: Column, rows: NDArray[Any]) -> NDArray[Any]:
+    return np.array(list(map(len, rows)), np.int64) if column.is_ragged else rows
+
+
 def plotted_columns(columns: Mapping[str, Column], is_drawn: Callable[[Column], object] = is_camera) -> list[str]:
-    """Action, reward and priority come first, whatever their shape, and flags last."""
+    """Action, reward, priority and ages come first, whatever their shape, and flags last."""
     names = [
         name
         for name, column in columns.items()
@@ -45,7 +60,7 @@ def plotted_columns(columns: Mapping[str, Column], is_drawn: Callable[[Column], 
 
 def trace(view: ColumnView, steps: range, points: int, elements: Sequence[int] = range(MAX_LINES)) -> Trace:
     """Of the view's first episode. A long one is cut into runs that each give their lowest and highest value."""
-    column, count = view.column, len(steps)
+    column, count = as_plotted(view.column), len(steps)
     chosen = [element for element in elements if element < math.prod(column.shape)]
     runs = count if count <= points else points // 2
     starts = np.arange(runs + 1) * count // runs
@@ -53,7 +68,8 @@ def trace(view: ColumnView, steps: range, points: int, elements: Sequence[int] =
     lows, highs = (np.zeros((runs, len(chosen)), np.float64 if is_float else column.dtype) for _ in range(2))
     found = {kind: np.zeros(runs, bool) for kind in (_NOT_FINITE if is_float else ())}
     for part in slices(count, column.row_bytes + 8 * len(chosen)):
-        rows = view.read_run(0, steps.start + part.start, steps.start + part.stop).reshape(part.stop - part.start, -1)
+        rows = plotted_rows(view.column, view.read_run(0, steps.start + part.start, steps.start + part.stop))
+        rows = rows.reshape(len(rows), -1)
         owners = np.searchsorted(starts, np.arange(part.start, part.stop), "right") - 1
         for kind, flags in found.items():
             flags[owners[_NOT_FINITE[kind](rows).any(axis=1)]] = True

@@ -26,11 +26,14 @@ class Usual(NamedTuple):
     """For each element, or for all of a picture. NaN where the sample had no finite value."""
 
     width: Floats
+    high: Floats
     limit: Floats  # an outlier lies further from 0
 
 
 def can_have_outliers(column: Column) -> bool:
     """In a picture of 8 or 16 bits, every level is an ordinary one."""
+    if column.is_ragged:
+        return False
     return column.dtype.kind == "f" or (
         column.dtype.kind in "iu" and (column.dtype.itemsize > 2 or not is_camera(column))
     )
@@ -65,7 +68,7 @@ def usual_of(store: Snapshot, name: str) -> Generator[None, None, Usual]:
             # An element that moves about as much as the others in its column is held to their scale.
             scale = np.fmax.reduce(peak, initial=1)
             limit = np.where(_PEAKS * width >= scale, np.minimum(limit, _PEAKS * scale), limit)
-    return Usual(width, limit)
+    return Usual(width, high, limit)
 
 
 def _highest(rows: Floats, share: float) -> Floats:

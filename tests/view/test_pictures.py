@@ -10,7 +10,7 @@ from view.viewer_stores import HOSTILE, driving_episode, driving_store, hostile_
 
 from rolloutstore.cli.main import main
 from rolloutstore.store.store import snapshot_of
-from rolloutstore.view.frames import Film, image_columns
+from rolloutstore.view.frames import film_of, image_columns
 
 RGB = np.random.default_rng(0).integers(0, 256, (10, 14, 3), np.uint8)
 RGB[0, 0], RGB[0, 1] = 0, 255
@@ -18,7 +18,7 @@ GREY = RGB[..., :1].repeat(3, axis=-1)
 
 
 def drawn(tmp_path, row):
-    return Film(snapshot_of(write_store(tmp_path / "s", [{"x": row[None]}])), "x").frame(0)
+    return film_of(snapshot_of(write_store(tmp_path / "s", [{"x": row[None]}])), "x").frame(0)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ function describe({ measure, column, step, count, largest, more, error }, label)
   const text = {
     nonfinite: `${column}${label}: ${step === null ? "" : `${grouped(count)} `}not finite${from}`,
     outliers: `${column}${label}: ${counted(count, "outlier")}, ${count > 1 ? "up to " : ""}${largest} at step ${grouped(step ?? 0)}`,
+    late: `${column}: late at ${counted(count, "step")}, by up to ${largest} s at step ${grouped(step ?? 0)}`,
     frozen: `${column}: frozen for ${counted(count, "step")}${from}`,
     idle: `${column}: idle for ${counted(count, "step")}${from}`,
     damaged: `${column}: ${error}`,
