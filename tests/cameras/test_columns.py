@@ -15,7 +15,6 @@ from rolloutstore.media import decoder, jpeg
 from rolloutstore.media.demux import open_video
 from rolloutstore.media.jpeg import JpegRows
 from rolloutstore.store.snapshot import latest_snapshot
-from rolloutstore.writing import compaction
 
 CUTS = [(0, 7), (7, 8), (8, 29), (29, 47), (47, 58), (58, COUNT)]
 
@@ -98,7 +97,7 @@ def test_unlike_episodes_keep_each_its_own_bytes_and_unlike_segments_stay_apart(
                 writer.commit() if is_committed else None
         assert len(list((tmp_path / path).rglob("*.mp4"))) == (4 if is_committed else 2)
         rs.open(tmp_path / path).delete(1)
-        compaction.compact(tmp_path / path, 0)
+        rs.compact(tmp_path / path, grace=0)
         store = rs.open(tmp_path / path).save(tmp_path / f"{path}-copy")
         assert is_committed or codecs(store) == ["parts"]
         assert not is_committed or [codec for codec in codecs(store) if codec in ("jpeg", "lz4")] == [
@@ -180,7 +179,7 @@ def test_recording_step_by_step_past_capacity_then_adding_columns(codec, tmp_pat
                 for number in range(first, first + 5):
                     episode.step(cam=numbered([number])[0], action=number)
             writer.commit()
-    compaction.compact(tmp_path / "s", 0)
+    rs.compact(tmp_path / "s", grace=0)
     store = rs.open(tmp_path / "s").add_columns(lambda cam: {"again": cam}, inputs=["cam"], codec=codec, progress=False)
     assert codecs(store) == codecs(store, "again") == [codec]
     for name in ("cam", "again"):

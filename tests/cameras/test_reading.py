@@ -12,7 +12,6 @@ from PIL import Image
 import rolloutstore as rs
 from rolloutstore.loading import prefetch
 from rolloutstore.media.demux import open_video
-from rolloutstore.writing import compaction
 
 LENGTH = 12
 
@@ -28,7 +27,7 @@ def mixed(tmp_path):
         numbers = np.arange(LENGTH + 1) + 20 * number
         with rs.Writer(tmp_path / "s", codec={"cam": codec}) as writer:
             writer.add({"cam": numbered(numbers, 96, 160), "action": numbers[:-1]})
-    compaction.compact(tmp_path / "s", 0)
+    rs.compact(tmp_path / "s", grace=0)
     return rs.open(tmp_path / "s").update(5, cam=numbered(numbers, 96, 160))
 
 
@@ -70,7 +69,7 @@ def test_statistics_are_resized_with_the_frames(mixed):
 def test_resize_follows_compaction_serves_add_columns_and_refuses_what_is_no_picture(mixed):
     windows = rs.Windows(mixed[4:5], LENGTH, fields={"cam": rs.Field("cam", resize=(48, 80))})
     mixed.delete(5)
-    compaction.compact(mixed.path, 0)
+    rs.compact(mixed.path, grace=0)
     assert numbers_of(windows[0]["cam"]) == list(range(80, 80 + LENGTH))
     store = mixed.refresh().add_columns(
         lambda cam: {"small": cam}, inputs=[rs.Field("cam", resize=(24, 40))], progress=False

@@ -13,7 +13,6 @@ from faults.fault_data import SCALE, add, add_columns, check_episode, contents, 
 from faults.fault_disk import intercepted, read_tree, write_tree
 
 import rolloutstore as rs
-from rolloutstore import repair
 from rolloutstore.cli.main import main
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.kernel import backend
@@ -105,7 +104,7 @@ def test_a_repair_of_each_file_keeps_the_rest_and_deletes_nothing(sound, tmp_pat
         owner = max(1, int(name.parts[1][:10])) if name.parts[0] == "segments" else None
         needed = owner and name.name != "zarr.json" and name.parts[2] in ("episodes.arrow", "steps.arrow", "obs.zarr")
 
-        report = repair(path)
+        report = rs.repair(path)
         garbage.collect(path, 0)
 
         assert [damage.file for damage in report.damage] == [str(name)]
@@ -145,7 +144,7 @@ def test_the_commands_name_the_damage_and_lose_one_episode(one_bad_chunk):
 
 def test_a_snapshot_from_before_a_repair_gives_no_wrong_row(one_bad_chunk):
     stale = rs.open(one_bad_chunk)
-    repair(one_bad_chunk)
+    rs.repair(one_bad_chunk)
     assert [check_episode(stale[position])[0] for position in (2, 3)] == [2, 3]
     with pytest.raises(rs.StaleStoreError, match="set aside"):
         stale[1]["obs"][:]
@@ -165,9 +164,9 @@ def test_a_repair_that_fails_at_any_step_can_be_run_again(tmp_path):
 
         try:
             with intercepted(fail):
-                repair(path)
+                rs.repair(path)
         except rs.StorageError:
-            repair(path)
+            rs.repair(path)
         garbage.collect(path, 0)
         assert keys_of(rs.open(path)) == [1]
         saved = {file.read_bytes() for file in files_of(path / "damaged")}

@@ -10,8 +10,7 @@ from faults.fault_data import add_columns, contents, files_of, write
 from faults.fault_disk import read_tree
 
 import rolloutstore as rs
-from rolloutstore import repair
-from rolloutstore.writing import compaction, garbage
+from rolloutstore.writing import garbage
 
 
 def run_of(path, run, codec="raw"):
@@ -83,7 +82,7 @@ def test_a_repair_does_not_take_half_a_copy_for_damage(tmp_path):
     shutil.copy(theirs / "manifest.json", ours)
     before = read_tree(ours)
     with pytest.raises(rs.CorruptStoreError, match="two stores"):
-        repair(ours)
+        rs.repair(ours)
     assert read_tree(ours) == before
 
 
@@ -104,6 +103,6 @@ def test_nothing_is_deleted_or_added_through_a_link(tmp_path, linked):
         with pytest.raises(rs.StorageError, match="symbolic link"):
             add_columns(theirs)
     if linked != "segments":
-        compaction.compact(rs.open(theirs).drop_columns("code" if linked.count("/") == 1 else []).path, 0)
+        rs.compact(rs.open(theirs).drop_columns("code" if linked.count("/") == 1 else []).path, grace=0)
         assert contents(rs.open(theirs)) == {0: (0, None), 1: (1, None)}
     assert read_tree(ours / "segments") == before["segments"]

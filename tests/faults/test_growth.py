@@ -7,7 +7,6 @@ import pytest
 from faults.fault_data import add_columns, contents, files_of, flip, keys_of, leftovers, write
 
 import rolloutstore as rs
-from rolloutstore import repair
 from rolloutstore.computing import job
 from rolloutstore.format import disk, manifest, manifest_document
 from rolloutstore.writing import compaction, garbage
@@ -53,7 +52,7 @@ def test_a_paged_store_is_read_afresh_changed_and_compacted(tmp_path):
     expected = {key: (key, 1) for key in range(20) if key not in (2, 9)}
     assert [entry["first_id"] for entry in listed + document["segments"]] == list(expected)
     assert len(document["segments"]) < 8 and contents(rs.open(path)) == expected
-    compaction.compact(path, 0)
+    rs.compact(path, grace=0)
     assert contents(rs.open(path)) == expected and not leftovers(path) and not files_of(path / "pages")
 
 
@@ -66,7 +65,7 @@ def test_a_damaged_page_costs_nothing(tmp_path, which):
     manifest._remembered.clear()
     with pytest.raises(rs.CorruptStoreError, match=page.name):
         rs.open(path).verify()
-    report = repair(path)
+    report = rs.repair(path)
     assert (report.folder / "pages" / page.name).read_bytes() == damaged and len(report.damage) == 1
     rs.open(path).verify()
     assert keys_of(rs.open(path)) == list(range(12))

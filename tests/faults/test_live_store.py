@@ -89,7 +89,7 @@ def test_a_snapshot_and_its_pickle_follow_merged_and_collected_files(path):
     stale, view = rs.open(path), pickle.dumps(rs.open(path)[::-1])
     for key in (4, 5):
         write(path, [[key]])
-        compaction.compact(path, 0)
+        rs.compact(path, grace=0)
         assert check_episode(stale[key - 4])[0] == key - 3
     assert len(os.listdir(path / "segments")) == 1
     assert keys_of(stale) == [1, 2, 3] and keys_of(pickle.loads(view)) == [3, 2, 1]
@@ -97,12 +97,12 @@ def test_a_snapshot_and_its_pickle_follow_merged_and_collected_files(path):
 
 def test_following_survives_a_second_merge_in_the_middle(path, monkeypatch):
     stale = rs.open(write(path, singly(range(2))))
-    compaction.compact(path, 0)
+    rs.compact(path, grace=0)
 
     def read_then_merge(root):
         monkeypatch.undo()
         manifest = read_manifest(root)
-        compaction.compact(write(path, [[2]]), 0)
+        rs.compact(write(path, [[2]]), grace=0)
         return manifest
 
     monkeypatch.setattr(column_reader, "read_manifest", read_then_merge)
@@ -162,7 +162,7 @@ def test_a_change_during_a_merge_is_kept(path, monkeypatch, meanwhile):
         return staged
 
     monkeypatch.setattr(compaction, "rewrite", interrupted)
-    compaction.compact(path, 0)
+    rs.compact(path, grace=0)
     store = rs.open(path)
     store.verify()
     assert store.episodes["key"].to_pylist() == expected and not leftovers(path)
@@ -180,7 +180,7 @@ def test_add_columns_survives_writers_and_compaction(path, call):
     def encode(obs):
         calls.append(len(obs))
         if len(calls) == call:
-            compaction.compact(write(path, [[5]], capacity=10), 0)
+            rs.compact(write(path, [[5]], capacity=10), grace=0)
         return encoder(1)(obs)
 
     found = contents(rs.open(path).add_columns(encode, inputs=["obs"], progress=False))
@@ -249,7 +249,7 @@ def test_merging_keeps_values_that_only_some_episodes_have(path):
             writer.add({"x": [1.0]}, meta=meta)
             writer.commit()
     before = rs.open(path).episodes
-    compaction.compact(path, 0)
+    rs.compact(path, grace=0)
     assert rs.open(path).episodes == before and len(read_manifest(path).segments) == 1
 
 
@@ -339,7 +339,7 @@ def test_priorities_survive_appends_evictions_and_merges(path):
     batches, everything = iter(loader), loader.windows[:]
     next(batches)
     sampler.update(everything, 1 + everything["_episode"] + everything["_start"] / 10)
-    compaction.compact(write(path, [[4], [5]], capacity=14), 0)
+    rs.compact(write(path, [[4], [5]], capacity=14), grace=0)
     loader.refresh()
     sampler.update({"_episode": [0], "_start": [0]}, [99.0])
     windows = [(key, start) for key in range(2, 6) for start in range(length_of(key) - 1)]

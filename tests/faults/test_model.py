@@ -83,7 +83,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(at_once=st.booleans())
     def compact(self, at_once):
-        compaction.compact(self.path, 0 if at_once else None)
+        rs.compact(self.path, grace=0 if at_once else None)
         self.collections += at_once
 
     @rule()

@@ -16,7 +16,6 @@ from remote_data import bytes_under, loader, rows_of, run, same_batches, same_ro
 import rolloutstore as rs
 from rolloutstore.format.codec_choice import codec_names
 from rolloutstore.store.lazy_reader import LazyReader
-from rolloutstore.writing.compaction import compact
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version-1.rollouts"
 
@@ -142,10 +141,10 @@ def test_a_snapshot_follows_compaction_and_never_gives_edited_rows(folder, url, 
     local = write_store(folder)
     old, other = rs.open(url), rs.open(url)
     write_store(folder, 2, first=8)
-    compact(folder, 0)
+    rs.compact(folder, grace=0)
     assert np.array_equal(old[1]["obs"][:], rows_of(1, 60)["obs"]) and len(old.refresh()) == 10
     local = local.refresh().update(5, reward=np.ones(60))
-    compact(folder, 0)
+    rs.compact(folder, grace=0)
     with pytest.raises(rs.StaleStoreError, match="edited"):
         other[5]["reward"][:]
     assert same_rows(other.refresh(), local)

@@ -17,7 +17,6 @@ from rolloutstore.remote import destinations, transfer
 from rolloutstore.remote.requests import Remote
 from rolloutstore.remote.threads import threads
 from rolloutstore.urls import place_of
-from rolloutstore.writing.compaction import compact
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -97,7 +96,7 @@ def test_every_kind_of_change_is_pushed_followed_and_pulled(folder, there, tmp_p
         lambda: write_store(folder, 2, 5, first=4),
         lambda: local.refresh().delete([1]).update(2, reward=np.ones(5)).set_values("won", {3: True}),
         lambda: local.add_columns(lambda r: {"twice": 2 * r}, inputs=["reward"]).rename_columns({"twice": "two"}),
-        lambda: (local.set_attrs(robot="ur5"), compact(folder, 0)),
+        lambda: (local.set_attrs(robot="ur5"), rs.compact(folder, grace=0)),
     ]
     for change in changes:
         before = listing(there)
@@ -200,7 +199,7 @@ def test_a_backup_that_went_on_differently_is_refused(folder, there, tmp_path, c
     LATER[change](rs.open(backup), 2)
     assert "diverged" in refused("push", backup, there) and "diverged" in refused("pull", there, backup)
     write_store(backup, 2, 5, seed=3)
-    compact(backup, 0)
+    rs.compact(backup, grace=0)
     assert "diverged" in refused("push", backup, there)
     assert listing(there) == before and same_rows(rs.open(there), store.refresh())
 
@@ -243,7 +242,7 @@ def test_damage_is_not_passed_on(folder, web, tmp_path):
 def test_a_push_follows_a_compaction_that_overtakes_it(folder, tmp_path, monkeypatch, unmerged):
     def overtaken(*arguments):
         monkeypatch.setattr(destinations.Folder, "put_bytes", original)
-        compact(folder, 0)
+        rs.compact(folder, grace=0)
         original(*arguments)
 
     store, original = write_store(folder, 4, 5), destinations.Folder.put_bytes
@@ -284,7 +283,7 @@ def test_a_column_of_mixed_codecs_is_copied_and_mended(folder, web, tmp_path, co
         rs.pull(web, copy)
         assert same_rows(rs.open(copy), store)
     store = store.delete(1)
-    compact(folder, 0)
+    rs.compact(folder, grace=0)
     rs.push(folder, fresh := tmp_path / "fresh")
     files = [name for name in listing(fresh) if name.startswith("segments/")]
     for name in files:

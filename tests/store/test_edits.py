@@ -13,7 +13,7 @@ from PIL import Image
 
 import rolloutstore as rs
 from rolloutstore.cli.main import main
-from rolloutstore.writing import compaction, garbage
+from rolloutstore.writing import garbage
 
 EPISODES = make_episodes([5, 9, 1, 12, 7, 3, 4], final=True, history=2, obs_shape=(16, 20))
 
@@ -44,7 +44,7 @@ def test_delete_keeps_ids_splits_and_files_until_compact(store):
     before, held_out = files(store), ids_of(store.split(0.5, seed=1)[1])
     edited = store.delete([1, 3, 6])
     assert (ids_of(edited), edited.num_steps, files(store)) == ([0, 2, 4, 5], 16, before)
-    compaction.compact(store.path, 0)
+    rs.compact(store.path, grace=0)
     for now in (edited, edited.refresh()):
         assert_as_written(now)
         assert ids_of(now.split(0.5, seed=1)[1]) == [id for id in held_out if id not in (1, 3, 6)]
@@ -89,7 +89,7 @@ def test_set_values_adds_changes_and_removes(store):
     before = files(store, "c.*")
     edited = store.set_values("success", {5: True, 0: np.False_}).set_values("task", {1: "é", 2: None})
     edited = edited.set_values("goal", {3: [0.5, 7]}).set_values("score", {0: 1}).set_values("score", {6: 0.5})
-    compaction.compact(edited.set_attrs(robot="ur5").set_attrs({"a b": [1]}).path, 0)
+    rs.compact(edited.set_attrs(robot="ur5").set_attrs({"a b": [1]}).path, grace=0)
     for table in (edited.episodes.to_pydict(), edited.refresh().episodes.to_pydict()):
         assert table["success"] == [False, None, None, None, None, True, None]
         assert table["task"][:4] == ["task 0", "é", None, "task 0"] and table["goal"][2:4] == [[2, -2], [0.5, 7]]
@@ -236,7 +236,7 @@ def test_a_store_of_format_1_can_be_edited(tmp_path):
     store = rs.open(shutil.copytree(Path(__file__).parents[1] / "data/version-1.rollouts", tmp_path / "s"))
     obs = store.by_id(3)["obs"][:]
     store = store.delete(2).update(1, action=[7, 8, 9]).rename_columns({"obs": "image", "task": "goal name"})
-    compaction.compact(store.path, 0)
+    rs.compact(store.path, grace=0)
     store = rs.open(store.path)
     store.verify()
     assert same_bits(store.by_id(3)["image"], obs) and list(store.by_id(1)["action"]) == [7, 8, 9]

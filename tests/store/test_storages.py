@@ -14,7 +14,6 @@ from rolloutstore.format.files import FileBytes, LocalFiles
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.kernel import backend, twin
 from rolloutstore.store.snapshot import latest_snapshot
-from rolloutstore.writing import compaction
 
 LENGTHS, HISTORY = (9, 1, 23, 6), 2
 
@@ -108,7 +107,7 @@ def test_copies_keep_the_codec_and_every_pixel(case, tmp_path):
     case.check(rs.merge([store[2:], store], tmp_path / "merged"), [2, 3, 0, 1, 2, 3])
     stale = rs.open(case.path)[[0, 1, 3]]
     store.delete(2)
-    compaction.compact(case.path, 0)
+    rs.compact(case.path, grace=0)
     assert len(read_manifest(case.path).segments) == 1
     case.check(stale, [0, 1, 3])
     case.check(rs.open(case.path), [0, 1, 3])
@@ -165,7 +164,7 @@ def test_one_segment_outside_the_kernel_leaves_the_others_in_it(tmp_path, monkey
     rows = rs.open(tmp_path / "s").rows("obs", episodes=[3, 2, 1, 0], steps=1)
     assert same_bits(rows, np.stack([frames_of(number, 32)[1] for number in (3, 2, 1, 0)]))
     assert seen == [{0, 3} if backend.is_native else {0, 1, 2, 3}]
-    compaction.compact(tmp_path / "s")
+    rs.compact(tmp_path / "s")
     for path in (tmp_path / "s", rs.open(tmp_path / "s").save(tmp_path / "copy").path):
         assert [entry.columns["obs"].codec for entry in read_manifest(path).segments] == codecs
 
