@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard rolloutstore/kernel/c/*)
 
-.PHONY: demo test test-floors lint fuzz bench check-arm check-windows check-lerobot check-rlds
+.PHONY: demo test test-floors lint reference fuzz bench check-arm check-windows check-lerobot check-rlds
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed-dev
+	$(BIN)/python docs/make_reference.py
 
 fuzz:
 	sh benchmarks/faults/fuzz_kernel.sh

@@ -17,6 +17,10 @@ def runnable(page):
     return [code for skipped, code in BLOCK.findall(page.read_text()) if not skipped]
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
 def make_what_the_pages_assume():
     rng, folder = np.random.default_rng(0), Path("datasets/carracing/thread_0")
     folder.mkdir(parents=True)
@@ -54,8 +58,12 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(linked), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-").lower() for text in headings], target
 
 
 def test_the_readme_lists_every_page():

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from public_names import public_members, public_names
+from make_reference import PAGE, public_members, public_names, reference
 
 import rolloutstore as rs
 
@@ -63,3 +63,7 @@ def test_an_example_gives_what_it_shows(text, files, tmp_path, monkeypatch):
     with rs.Writer("empty.rollouts") as given["writer"]:
         test = doctest.DocTestParser().get_doctest(text, given, DOCSTRINGS[text], None, None)
         assert doctest.DocTestRunner(optionflags=doctest.IGNORE_EXCEPTION_DETAIL).run(test).failed == 0
+
+
+def test_the_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "Run `make reference`."
