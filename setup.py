@@ -1,9 +1,9 @@
-"""Builds the C kernel. Everything else is in pyproject.toml."""
+"""Builds the C kernel, and lists the packages. Everything else is in pyproject.toml."""
 
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 C_FILES = Path("rolloutstore/kernel/c")
@@ -24,6 +24,12 @@ class BuildKernel(build_ext):
 
 if __name__ == "__main__":
     setup(
+        # The folder converters/ installs inside the package, so that there is only one.
+        package_dir={"rolloutstore": "rolloutstore", "rolloutstore.converters": "converters"},
+        packages=[
+            *find_packages(include=["rolloutstore*"]),
+            *(f"rolloutstore.{name}" for name in find_packages(include=["converters*"])),
+        ],
         ext_modules=[
             Extension(
                 "rolloutstore.kernel._native",

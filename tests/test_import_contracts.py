@@ -9,10 +9,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BREAKS = {
-    "Imports point one way": ("format/schema.py", "rolloutstore.cli.main"),
-    "No package imports in a circle": ("store/read/ids.py", "rolloutstore.store.write.staging"),
-    "Only these import torch": ("sampling/windows.py", "torch"),
-    "Converters are found only through entry points": ("cli/info.py", "rolloutstore.converters.exporters.npz"),
+    "Imports point one way": ("rolloutstore/format/schema.py", "rolloutstore.cli.main"),
+    "No package imports in a circle": ("rolloutstore/store/read/ids.py", "rolloutstore.store.write.staging"),
+    "Only these import torch": ("rolloutstore/sampling/windows.py", "torch"),
+    "Reading a source guesses nothing": ("converters/read/cuts.py", "converters.guess"),
 }
 
 
@@ -21,9 +21,10 @@ def test_every_contract_can_fail(tmp_path):
     settings = (ROOT / "pyproject.toml").read_text()
     assert settings.count("[[tool.importlinter.contracts]]") == len(BREAKS)
     (tmp_path / "pyproject.toml").write_text(settings)
-    shutil.copytree(ROOT / "rolloutstore", tmp_path / "rolloutstore", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for folder in ("rolloutstore", "converters"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
     for file, module in BREAKS.values():
-        with (tmp_path / "rolloutstore" / file).open("a") as source:
+        with (tmp_path / file).open("a") as source:
             source.write(f"import {module}\n")
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

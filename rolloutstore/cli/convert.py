@@ -28,25 +28,26 @@ def _boundaries(context: click.Context, parameter: click.Parameter, values: tupl
     return int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
 
 
-def _size(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int, int] | None:
-    if value is None:
-        return None
-    if not (found := re.fullmatch(r"(\d+)(?:[x×,](\d+))?", value)):
-        raise click.BadParameter(f"expected HEIGHTxWIDTH such as 64x64, not {value!r}.")
-    return int(found[1]), int(found[2] or found[1])
+def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
+    sizes = {}
+    for value in values:
+        if not (found := re.fullmatch(r"(?:(.+)=)?(\d+)(?:[x×,](\d+))?", value)):
+            raise click.BadParameter(f"expected HEIGHTxWIDTH such as 64x64, or NAME=64x64, not {value!r}.")
+        sizes[found[1] or "*"] = int(found[2]), int(found[3] or found[2])
+    return sizes["*"] if list(sizes) == ["*"] else sizes
 
 
 @click.command()
 @click.argument("src")
 @click.argument("dst")
-@click.option("--dry-run", is_flag=True, help="Show episodes, columns, guesses, recipe and size; write nothing.")
+@click.option("--dry-run", is_flag=True, help="Show episodes, columns, guesses and size; write nothing.")
 @click.option("--save-recipe", metavar="FILE", help="Write every decision to a TOML file, to read and edit.")
-@click.option("--recipe", metavar="FILE", help="Take every decision from such a file.")
+@click.option("--recipe", metavar="FILE", help="Take decisions from such a file, or from this text.")
 @click.option("--append", is_flag=True, help="Add SRC to a store that has episodes from elsewhere.")
 @read_option
 @click.option("--files", multiple=True, metavar="PATTERN", help="Read only the files that fit, such as '*.mat'.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", callback=_pairs, help="Store a column under another name.")
-@click.option("--drop", multiple=True, metavar="NAME", callback=_names, help="Leave out a column or group.")
+@click.option("--drop", multiple=True, metavar="NAME", callback=_names, help="Leave out a column, group or files.")
 @click.option(
     "--dtypes", multiple=True, metavar="NAME=DTYPE", callback=_pairs, help="Cast a column. Overflow is an error."
 )
@@ -58,13 +59,16 @@ def _size(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int
     multiple=True,
     metavar="HOW",
     callback=_boundaries,
-    help="What cuts episodes: a column, a number of steps, file, stacked or time_major.",
+    help="What cuts episodes: a column, a number of steps, file, folder, jumps, stacked, time_major or time_last.",
 )
 @click.option("--trim/--no-trim", help="Cut columns of unequal length to the shortest.")
 @click.option("--trim-start", is_flag=True, help="The same, but cut their first rows, so that their ends meet.")
-@click.option("--resize", metavar="HxW", callback=_size, help="Resize pictures (bilinear).")
+@click.option(
+    "--resize", multiple=True, metavar="[NAME=]HxW", callback=_sizes, help="Resize all pictures, or one column."
+)
 @click.option("--gray/--no-gray", help="Store pictures as grey.")
 @click.option("--bgr", multiple=True, metavar="NAME", callback=_names, help="Swap red and blue in a column, or in '*'.")
+@click.option("--no-bgr", is_flag=True, help="Swap no column, even if the source says that it is BGR.")
 @click.option("--min-length", default=1, metavar="STEPS", help="Leave out shorter episodes.")
 @click.option("--frames", metavar="FOLDER", help="Where the frames or GIFs are, if not inside SRC.")
 @click.option("--encoding", metavar="NAME", help="The encoding of text files, such as cp1251.")
@@ -96,4 +100,6 @@ def convert(context: click.Context, /, src: str, dst: str, **options: Any) -> No
     }
     if typed.pop("trim_start", False):
         typed["trim"] = "start"
+    if typed.pop("no_bgr", False):
+        typed["bgr"] = False
     run_conversion(src, dst, **typed)

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from rolloutstore.compat.cached import converted
 from rolloutstore.errors import ArgumentError, PathNotFoundError, UnknownEpisodeError, unknown_column
 from rolloutstore.format.attrs import VIDEO_KEYS
-from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.kernel.source import Indices
 from rolloutstore.remote.url import is_url

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from rolloutstore.compat.cached import converted
 from rolloutstore.errors import ArgumentError, PathNotFoundError
-from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.remote.url import is_url
 from rolloutstore.sampling.fields import Field

@@ -9,22 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.ingest.contract import NOTHING, Contract
-from rolloutstore.ingest.findings import gather
-from rolloutstore.ingest.fitting import follow_edits, note_edits
-from rolloutstore.ingest.journal import Journal, Runs, episode_name, from_runs, read_journals, unit_name
-from rolloutstore.ingest.plan import located
-from rolloutstore.ingest.registry import Lister, source_path
-from rolloutstore.ingest.report import Notes, listed, section
+from rolloutstore.ingest.columns import NOTHING, VALUE, Rules, codecs_for, step_columns, stored_form
+from rolloutstore.ingest.journal import Journal, Ranges, episode_name, from_ranges, note_edits, part_name, read_journals
+from rolloutstore.ingest.names import numbers_in, under
+from rolloutstore.ingest.protocol import Part
+from rolloutstore.ingest.recipe import Recipe
+from rolloutstore.ingest.report import listed, section
 from rolloutstore.ingest.rows import blocks
-from rolloutstore.ingest.source import Listing, Source, Unit
-from rolloutstore.ingest.survey import read_unit, stamp_of
-from rolloutstore.ingest.workers import Workers
+from rolloutstore.ingest.source import Lister, Listing, Source, source_path
+from rolloutstore.ingest.survey import read_part, survey
 from rolloutstore.pictures import block_means
 from rolloutstore.platform import usable_cores
 from rolloutstore.store.episode import Episode
@@ -32,9 +31,8 @@ from rolloutstore.store.read.contents import Contents
 from rolloutstore.store.read.snapshot import latest_snapshot
 from rolloutstore.store.store import Store, contents_of, store_root
 from rolloutstore.store.write.builder import EpisodeData
+from rolloutstore.workers import Workers
 
-# A unit, the episodes of it to compare (None: all), and the ids of those in the store by their source.
-_Job = tuple[Unit, Runs | None, dict[str, int]]
 _SAMPLES = 4
 _LOSSY_LEVELS = 24  # of 255. The worst settings of jpeg and video move the means of blocks by up to 22 on average
 _UNPROVEN = (
@@ -47,46 +45,56 @@ def compare_with_source(
     store_path: str | os.PathLike[str], src: str | os.PathLike[str], *, read: Callable[[Path], Any] | None = None
 ) -> str:
     """Returns text that says what was compared, and what that cannot prove. Any difference raises `SourceError`."""
-    root, workers, notes = store_root(store_path), Workers(usable_cores()), Notes()
+    root, workers = store_root(store_path), Workers(usable_cores())
     manifest = read_manifest(root)
     journals = read_journals(root, manifest)
     if not journals:
         raise SourceError(f"{root} was not made by `convert`, so it has no source to compare with.")
-    for journal in journals:
-        follow_edits(journal, manifest)
     with ExitStack() as cleanup:
         function = cleanup.enter_context(workers.carrying(read)) if read else None
-        journal, source, listing = _find_journal(Lister(source_path(src), root, cleanup, function), journals)
-        # The audit runs again, since a store may be older than it.
-        findings = gather(source, listing, list(listing.units), journal, workers, notes, progress=False)
-        source = replace(source, recipe=findings.recipe)
-        known = {unit.name: unit for unit in listing.units if unit.name in journal.entries}
-        problems = differences(root, source, journal, [(unit, None) for unit in known.values()], workers)
-    problems += [problem.text for problem in findings.problems if problem.text not in problems]
-    problems += [f"{source.root / u.name}: it is not in the store." for u, _ in findings.data if u.name not in known]
-    gone = [name for name in journal.entries if name not in known]
-    problems += [f"{source.root / name}: the store has it, and the source does not." for name in gone]
-    store = Store(Contents(latest_snapshot(root)))
-    found = _ids_by_unit(store, journal)
-    others = found.pop(None, {})
+        journal, listing = _find_journal(Lister(source_path(src), root, cleanup, function), journals)
+        found = survey(listing, listing.parts, journal.earlier, workers, progress=False)
+        source, names = found.source, {part.name for part in listing.parts}
+        known = [each.part for each in found.parts if each.part.name in journal.entries]
+        problems = differences(root, source, journal, [(part, None) for part in known], workers)
+    problems += [problem.text for problem in found.problems]
+    new = [each.part.name for each in found.parts if each.part.name not in journal.entries]
+    problems += [f"{source.place(name)}: it is not in the store." for name in new]
+    gone = [name for name in journal.entries if name not in names]
+    problems += [f"{source.place(name)}: the store has it, and the source does not." for name in gone]
+    store = _store_at(root)
+    ids = _ids_by_part(store, journal)
+    others = ids.pop(None, {})
     if others and len(journals) == 1 and not journal.prefix:
         problems.append(f"{root}: it has episodes that are not from this source, such as id {min(others.values())}.")
     if problems:
         raise SourceError(f"The store differs from its source.\n{listed(problems)}")
-    ours = store[np.isin(store.episodes["id"], [number for ids in found.values() for number in ids.values()])]
-    changes = [f"`{name}`" for name in ("dtypes", "resize", "gray") if getattr(source.options, name)]
-    after = f" after {' and '.join(changes)}, which cannot be undone" if changes else ""
-    lines = [f"All {len(ours):,} episodes and {ours.num_steps:,} steps equal the source bit for bit{after}."]
-    if lossy := ", ".join(map(repr, _lossy_columns(journal.contract, source))):
-        lines[0] = f"{lines[0][:-1]}, except for {lossy}: with a lossy codec, frames were only checked to look alike."
-    lines += [f"The store's other {len(store) - len(ours):,} episodes came from elsewhere."] if others else []
-    note_edits(journal.contract, manifest, notes)
-    lines += section("Not stored", list(dict.fromkeys([*journal.left_out, *notes.left_out])))
-    lines += section("Assumed", list(dict.fromkeys([*journal.doubts, *notes.doubts])))
-    return "\n".join([*lines, _UNPROVEN])
+    ours = store[np.isin(store.episodes["id"], [number for own in ids.values() for number in own.values()])]
+    lines = [_verdict(ours, journal)]
+    if others:
+        lines.append(f"The store's other {len(store) - len(ours):,} episodes came from elsewhere.")
+    note_edits(journal.rules, manifest, found.notes)
+    left_out = list(dict.fromkeys([*journal.left_out, *found.notes.left_out]))
+    return "\n".join([*lines, *section("Not stored", left_out, len(left_out)), _UNPROVEN])
 
 
-def _find_journal(lister: Lister, journals: list[Journal]) -> tuple[Journal, Source, Listing]:
+def _store_at(root: Path) -> Store:
+    return Store(Contents(latest_snapshot(root)))
+
+
+def _verdict(episodes: Store, journal: Journal) -> str:
+    options = journal.recipe.options
+    text = f"All {len(episodes):,} episodes and {episodes.num_steps:,} steps equal the source bit for bit"
+    if changes := [f"`{name}`" for name in ("dtypes", "resize", "gray") if getattr(options, name)]:
+        text += f" after {' and '.join(changes)}, which cannot be undone"
+    if lossy := CodecChoice(codecs_for(journal.rules, options)).lossy_columns(step_columns(journal.rules)):
+        text += (
+            f", except for {', '.join(map(repr, lossy))}: with a lossy codec, frames were only checked to look alike"
+        )
+    return f"{text}."
+
+
+def _find_journal(lister: Lister, journals: list[Journal]) -> tuple[Journal, Listing]:
     """Of a store's sources, the one at the lister's path."""
     fitting = [journal for journal in journals if journal.has_function == bool(lister.read)]
     fitting.sort(key=lambda journal: journal.source != str(lister.path))
@@ -96,77 +104,117 @@ def _find_journal(lister: Lister, journals: list[Journal]) -> tuple[Journal, Sou
         raise ArgumentError(f"{lister.destination} was converted {how}.")
     for journal in fitting if len(fitting) > 1 else ():
         with suppress(SourceError):
-            source, listing = lister(journal.recipe)
-            known = [unit for unit in listing.units if unit.name in journal.entries]
-            if is_same_source(lister.destination, source, journal, known):
-                return journal, source, listing
-    return fitting[0], *lister(fitting[0].recipe)
+            listing = list_again(lister, journal, journal.recipe)
+            if is_same_source(lister.destination, listing, journal):
+                return journal, listing
+    return fitting[0], list_again(lister, fitting[0], fitting[0].recipe)
 
 
-def is_same_source(root: Path, source: Source, journal: Journal, known: list[Unit]) -> bool:
-    """Whether units that have the journal's names have its data too. Two collectors name their files alike."""
-    if any(stamp_of(unit, source) == journal.entries[unit.name].stamp for unit in known):
+def list_again(lister: Lister, journal: Journal, recipe: Recipe) -> Listing:
+    """Lists a source that has a journal, with its parts under the names that they have there."""
+    listing = lister(recipe)
+    if journal.begun_by_version > 2:
+        return listing
+    # Version 2 named a part of several files after another of its files, its folder or its number.
+    unmatched = journal.entries.keys() - {part.name for part in listing.parts}
+    by_numbers = defaultdict(list)
+    for name in sorted(unmatched):
+        by_numbers[tuple(numbers_in(name))].append(name)
+    for at, part in enumerate(listing.parts):
+        if unmatched and part.name not in journal.entries and part.files:
+            alike = [name for name in by_numbers[tuple(numbers_in(part.name))] if name in unmatched]
+            own = unmatched.intersection(part.files) or [n for n in alike if n == "." or under(part.files[0], n)]
+            for name in sorted(own)[:1] or (alike if len(alike) == 1 < len(part.files) else []):
+                listing.parts[at] = replace(part, name=name)
+                unmatched.remove(name)
+    return listing
+
+
+def is_same_source(root: Path, listing: Listing, journal: Journal) -> bool:
+    """Whether parts that have the journal's names have its data too. Two collectors may name their files alike."""
+    source, known = listing.source, [part for part in listing.parts if part.name in journal.entries]
+    if any(source.fingerprint(part) == journal.entries[part.name].fingerprint for part in known):
         return True
-    stored = _ids_by_unit(Store(Contents(latest_snapshot(root))), journal)
-    sample = [(unit, journal.entries[unit.name].held) for unit in known if unit.name in stored][:_SAMPLES]
-    return len(differences(root, source, journal, list(sample), Workers(1))) < len(sample)
+    stored = _ids_by_part(_store_at(root), journal)
+    sample = [part for part in known if part.name in stored][:_SAMPLES]
+    held: list[tuple[Part, Ranges | None]] = [(part, journal.entries[part.name].held) for part in sample]
+    return len(differences(root, source, journal, held, Workers(1))) < len(sample)
 
 
 def differences(
-    root: Path, source: Source, journal: Journal, units: list[tuple[Unit, Runs | None]], workers: Workers
+    root: Path, source: Source, journal: Journal, parts: list[tuple[Part, Ranges | None]], workers: Workers
 ) -> list[str]:
-    """With runs, the question is whether the source has changed, so what was edited in the store is passed over."""
-    ids = _ids_by_unit(Store(Contents(latest_snapshot(root))), journal)
-    jobs: list[_Job] = [(unit, runs, ids.get(unit.name, {})) for unit, runs in units]
-    tasks = [(root, source, journal.contract, journal.prefix, batch) for batch in workers.batches(jobs)]
-    with workers.results(_compare_units, tasks) as results:
+    """With ranges of episodes, the question is whether the source has changed, so the store's edits are passed over."""
+    ids = _ids_by_part(_store_at(root), journal)
+    jobs = [(part, ranges, ids.get(part.name, {})) for part, ranges in parts]
+    tasks = [(root, source, journal.rules, journal.prefix, batch) for batch in workers.batches(jobs)]
+    with workers.results(_compare_parts, tasks) as results:
         return [difference for result in results for difference in result]
 
 
-def _ids_by_unit(store: Store, journal: Journal) -> dict[str | None, dict[str, int]]:
-    names = {episode_name(journal.prefix, unit, ""): unit for unit in journal.entries}
+def _ids_by_part(store: Store, journal: Journal) -> dict[str | None, dict[str, int]]:
+    """For each part, the ids of its episodes by their `source`. Those from elsewhere are under None."""
+    names = {episode_name(journal.prefix, part, ""): part for part in journal.entries}
     found: dict[str | None, dict[str, int]] = defaultdict(dict)
     for name, number in zip(store.episodes["source"].to_pylist(), store.episodes["id"].to_pylist(), strict=True):
-        unit = names.get(unit_name(name, names))
-        found[None if name in found[unit] else unit][name] = number
+        part = names.get(part_name(name, names))
+        found[None if name in found[part] else part][name] = number
     return found
 
 
-def _compare_units(root: Path, source: Source, contract: Contract, prefix: str, jobs: list[_Job]) -> list[str]:
-    store = Store(Contents(latest_snapshot(root)))
-    positions = store.episodes["id"].to_numpy()
-    edited = contents_of(store).schema.edited
-    unedited = {key: replace(r, kind=NOTHING) if r.name in edited else r for key, r in contract.rules.items()}
-    found, lossy = [], _lossy_columns(contract, source)
-    for unit, runs, ids in jobs:
+def _compare_parts(
+    root: Path, source: Source, rules: Rules, prefix: str, jobs: list[tuple[Part, Ranges | None, dict[str, int]]]
+) -> list[str]:
+    store, found = _store_at(root), []
+    for part, ranges, ids in jobs:
         try:
-            episodes = read_unit(unit, source)
-            wanted = range(len(episodes)) if runs is None else [i for i in from_runs(runs) if i < len(episodes)]
-            unmatched = dict(ids)
-            for episode in (episodes[i] for i in wanted if episodes[i].length >= source.options.min_length):
-                name, where = episode_name(prefix, unit.name, episode.label), located(source, unit.name, episode.label)
-                number = unmatched.pop(name, None)
-                if runs is not None and number is None:
-                    continue
-                if number is None:
-                    raise SourceError(f"{where}: it is not in the store. It may have been deleted there.")
-                stored = store[int(np.searchsorted(positions, number))]
-                compared = contract if runs is None else replace(contract, rules=unedited)
-                if cause := _difference(stored, compared.apply(episode, name, where), compared, lossy):
-                    remark = " The store has been edited since." if edited and runs is None else ""
-                    raise SourceError(f"{where}: {cause}.{remark}")
-            if unmatched:
-                raise SourceError(f"{source.root / unit.name}: it lacks {next(iter(unmatched))}, which the store has.")
+            _compare_part(store, source, rules, prefix, part, ranges, dict(ids))
         except (SourceError, SchemaError) as error:
             found.append(str(error))
     return found
 
 
-def _lossy_columns(contract: Contract, source: Source) -> Collection[str]:
-    return CodecChoice(contract.codecs(source.options.codec)).lossy_columns(contract.columns())
+def _compare_part(
+    store: Store, source: Source, rules: Rules, prefix: str, part: Part, ranges: Ranges | None, ids: dict[str, int]
+) -> None:
+    options, edited, all_ids = source.options, contents_of(store).schema.edited, store.episodes["id"].to_numpy()
+    lossy = CodecChoice(codecs_for(rules, options)).lossy_columns(step_columns(rules))
+    if ranges is not None:
+        rules = {
+            key: structs.replace(rule, kind=NOTHING) if rule.name in edited else rule for key, rule in rules.items()
+        }
+    episodes = read_part(source, part)
+    if ranges is not None:
+        episodes = [episodes[index] for index in from_ranges(ranges) if index < len(episodes)]
+    for episode in (episode for episode in episodes if episode.length >= options.min_length):
+        name, place = episode_name(prefix, part.name, episode.label), source.place(part.name, episode.label)
+        number = _pop_id(ids, name)
+        if number is None and ranges is None:
+            raise SourceError(f"{place}: it is not in the store. It may have been deleted there.")
+        if number is not None:
+            # A key that the store has no rule for is a difference only if it is a step column.
+            episode.values = {k: v for k, v in episode.values.items() if k in rules or _has_rows(v, episode.length)}
+            wanted = stored_form(episode, rules, options, name, place)
+            if cause := _difference(store[int(np.searchsorted(all_ids, number))], wanted, rules, lossy):
+                remark = " The store has been edited since." if edited and ranges is None else ""
+                raise SourceError(f"{place}: {cause}.{remark}")
+    if ids:
+        raise SourceError(f"{source.place(part.name)}: it lacks {next(iter(ids))}, which the store has.")
 
 
-def _difference(stored: Episode, wanted: EpisodeData, contract: Contract, lossy: Collection[str]) -> str | None:
+def _has_rows(value: Any, steps: int) -> bool:
+    return getattr(value, "shape", ())[:1] in ((steps,), (steps + 1,))
+
+
+def _pop_id(ids: dict[str, int], name: str) -> int | None:
+    """An only episode has no number in its name. It gets the number 0 when its file gains a second."""
+    for known in (name, name.removesuffix("/0"), name.removesuffix("#0")):
+        if known in ids:
+            return ids.pop(known)
+    return None
+
+
+def _difference(stored: Episode, wanted: EpisodeData, rules: Rules, lossy: Collection[str]) -> str | None:
     if len(stored) != wanted.length:
         return f"it has {wanted.length:,} steps, and episode {stored.id} of the store has {len(stored):,}"
     if missing := [name for name in wanted.columns if name not in stored.keys()]:  # noqa: SIM118
@@ -182,9 +230,7 @@ def _difference(stored: Episode, wanted: EpisodeData, contract: Contract, lossy:
             if not match(a, b):
                 row = next((row for row in range(len(a)) if not match(a[row : row + 1], b[row : row + 1])), 0)
                 return f"{what} differs from episode {stored.id} of the store at row {block.start + row}"
-    for name in (rule.name for rule in contract.rules.values() if rule.kind != NOTHING):
-        if name in wanted.columns:
-            continue
+    for name in (rule.name for rule in rules.values() if rule.kind == VALUE):
         ours, theirs = stored.meta.get(name), wanted.meta.get(name)
         if isinstance(theirs, np.ndarray) and ours is not None:
             is_same = _same(np.asarray(ours, theirs.dtype), theirs)

@@ -1,4 +1,4 @@
-"""`rs.convert`: lists a source, settles its recipe, plans, and writes."""
+"""`rs.convert`: lists a source, surveys it, plans, and writes."""
 
 import os
 import shutil
@@ -16,23 +16,22 @@ from rolloutstore.errors import ArgumentError, PathExistsError, RolloutStoreWarn
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.ingest.cameras import camera_advice
-from rolloutstore.ingest.contract import COLUMN, VALUE
-from rolloutstore.ingest.destination import Asked, earlier_runs, open_source, pending_units
-from rolloutstore.ingest.estimate import estimated_bytes
-from rolloutstore.ingest.execute import Run
-from rolloutstore.ingest.findings import gather, relative
-from rolloutstore.ingest.fitting import note_edits
-from rolloutstore.ingest.names import usual_role
-from rolloutstore.ingest.options import NOT_GIVEN, Options, checked_options, one_of
-from rolloutstore.ingest.plan import make_plan
+from rolloutstore.ingest.columns import COLUMN, VALUE, codecs_for, step_columns
+from rolloutstore.ingest.forecast import camera_advice, estimated_bytes
+from rolloutstore.ingest.journal import Journal, note_edits
+from rolloutstore.ingest.names import head_of, usual_role
+from rolloutstore.ingest.options import NOT_GIVEN, Options, one_of
+from rolloutstore.ingest.plan import Plan, make_plan
 from rolloutstore.ingest.recipe import Recipe, read_recipe
-from rolloutstore.ingest.registry import Lister, source_path
-from rolloutstore.ingest.report import Notes, Report, listed, section, summary
-from rolloutstore.ingest.workers import Workers, chosen_workers
+from rolloutstore.ingest.report import Report, listed, section, summary
+from rolloutstore.ingest.resume import Request, check_stored_parts, earlier_runs, open_source, parts_to_survey
+from rolloutstore.ingest.source import Lister, source_path
+from rolloutstore.ingest.survey import Survey, survey
+from rolloutstore.ingest.write import Run
 from rolloutstore.store.arguments import whole_number
 from rolloutstore.store.store import Store, open_store, store_root
 from rolloutstore.store.write.transaction import create_store
+from rolloutstore.workers import Workers, chosen_workers
 
 
 def convert(
@@ -73,11 +72,13 @@ def convert(
     rename, drop, dtypes: change a column's name, leave it out, or cast it. A cast that overflows raises.
     per_episode: arrays that are one value for their episode, though they look like step columns.
     boundaries: the column or columns that cut episodes, a fixed number of steps, "file" (never cut),
-        "stacked" (episodes, steps, ...) or "time_major" (steps, environments, ...).
+        "folder" (its files are the columns of one episode), "jumps" (of the observations), "stacked"
+        (episodes, steps, ...), "time_major" (steps, environments, ...) or "time_last" (..., steps).
     trim: cut columns of unequal length to the shortest. "start" cuts their first rows, so that their ends meet.
     resize: (height, width) for uint8 pictures, depth and labels, or a dict of sizes by column.
     gray: luma, for each column of pictures.
-    bgr: the columns whose red and blue are swapped, or True for all.
+    bgr: the columns whose red and blue are swapped, True for all, or False for none. By default, those that
+        the source says are.
     min_length: leave out shorter episodes.
     files: glob patterns of the files to read.
     frames: the folder of frames or GIFs, where it is not inside `src`.
@@ -92,29 +93,30 @@ def convert(
     workers, executor, scheduler: run on this many cores (default: all), on any `concurrent.futures.Executor`,
         or on the Dask cluster at this address. The store is the same.
     dry_run: write nothing, and return a report of episodes, columns, guesses, recipe and estimated size instead.
-    progress: False prints nothing, but still warns of data that is left out.
+    progress: False prints nothing, but still warns of episodes that are skipped or not downloaded.
     """
     arguments = locals()
-    given = {each.name: arguments[each.name] for each in fields(Options) if arguments[each.name] is not NOT_GIVEN}
+    passed = {each.name: arguments[each.name] for each in fields(Options) if arguments[each.name] is not NOT_GIVEN}
     base = Recipe() if recipe is None else read_recipe(recipe)
-    options = checked_options(base.options.to_json() | given)
     is_appended = one_of("append", append, (False, True))
-    asked = Asked(replace(base, options=options), recipe is not None, is_appended, frozenset(given))
+    request = Request(base.with_options(passed), frozenset(passed), recipe is not None, is_appended)
     skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
     if read is not None and not callable(read):
         raise ArgumentError(f"read must be a function of a file's path, not {read!r:.60}.")
+    count = None if workers is None else whole_number("workers", workers, 1)
     path, root = source_path(src), store_root(dst)
+    manner = _Manner(skip, dry_run, progress, None if save_recipe is None else Path(save_recipe).expanduser())
     with ExitStack() as cleanup:
-        count = None if workers is None else whole_number("workers", workers, 1)
         pool = cleanup.enter_context(chosen_workers(count, executor, scheduler))
         function = cleanup.enter_context(pool.carrying(read)) if read else None
-        lister = Lister(path, root, cleanup, function, root.parent if pool.executor and root.parent.is_dir() else None)
-        saved = None if save_recipe is None else Path(save_recipe).expanduser()
-        return _convert(lister, asked, pool, _Manner(skip, dry_run, progress, saved))
+        scratch = root.parent if pool.executor and root.parent.is_dir() else None
+        return _convert(Lister(path, root, cleanup, function, scratch), request, pool, manner)
 
 
 @dataclass(frozen=True)
 class _Manner:
+    """The arguments that do not change what is stored."""
+
     skip: bool
     dry_run: bool
     progress: bool
@@ -127,83 +129,77 @@ class _Manner:
     def save(self, recipe: Recipe) -> None:
         if self.recipe_path:
             try:
-                self.recipe_path.write_text(str(recipe), "utf-8", "backslashreplace")
+                self.recipe_path.write_text(str(recipe), "utf-8")
             except OSError as error:
                 raise ArgumentError(f"The recipe cannot be saved ({error}). Choose another path.") from error
 
     def warn(self, title: str, lines: list[str]) -> None:
+        """With `progress`, the report has said it."""
         if lines and not self.progress:
             warnings.warn(f"{title}:\n{listed(lines)}", RolloutStoreWarning, stacklevel=4)
 
 
-def _convert(lister: Lister, asked: Asked, workers: Workers, manner: _Manner) -> Store | Report:
-    path, root = lister.path, lister.destination
+def _convert(lister: Lister, request: Request, workers: Workers, manner: _Manner) -> Store | Report:
+    root = lister.destination
     manifest, journals = earlier_runs(root)
-    journal, source, listing = open_source(lister, asked, manifest, journals)
-    is_first, notes = (
-        not journal.entries,
-        Notes(dict.fromkeys(listing.guesses), dict(listing.doubts), dict(listing.left_out)),
-    )
-    if source.options != asked.recipe.options:
+    journal, listing = open_source(lister, request, manifest, journals)
+    if journal.entries and request.recipe.options == Options() and listing.source.options != Options():
         manner.say("Going on with the options that the store has recorded.")
-    units = pending_units(root, path, source, listing, journal, workers)
-    findings = gather(source, listing, units, journal, workers, notes, manner.progress)
-    source = replace(source, recipe=findings.recipe)
-    manner.save(source.recipe)  # also where a refusal follows, since an edit may settle that
-    loose = [p for p in listing.loose if p not in findings.used and os.path.dirname(p) not in findings.used]
-    notes.leave_files([relative(p, source.root) for p in loose if is_first], "no rows belong to these frames")
-    # A log given by itself is listed without the frames that it names.
-    size = listing.size + sum(
-        folder_bytes(Path(used)) for used in findings.used if source.root != path and not source.options.frames
-    )
-    plan = make_plan(source, findings, journal, journals, manifest, notes, manner.skip)
+    found = survey(listing, parts_to_survey(listing, journal), journal.earlier, workers, manner.progress)
+    check_stored_parts(lister, found, journal, workers)
+    manner.save(found.source.recipe)  # also if a refusal follows, since an edit may settle that
+    journal.recipe, journal.layouts = found.source.recipe, found.layouts
+    plan = make_plan(found, journal, journals, manifest, manner.skip)
     if manifest:
-        note_edits(journal.contract, manifest, notes)
-    if plan.alignment and not source.options.alignment:
-        notes.guess(f"the alignment is {plan.alignment!r}")
-    heads = {key.partition("/")[0]: rule.role for key, rule in journal.contract.rules.items()}
-    roles = {head: role for head, role in heads.items() if role and role == usual_role(head)}
-    journal.recipe = replace(source.recipe, roles=roles)
-    shown = replace(journal.recipe, options=replace(source.options, alignment=plan.alignment))
-    manner.save(shown)
-    report = Report(
-        plan.episodes,
-        plan.steps,
-        journal.contract.described(COLUMN),
-        journal.contract.described(VALUE),
-        plan.alignment,
-        [] if journal.is_recipe_given and not findings.has_inferred else [*notes.guesses, *notes.doubts],
-        list(notes.left_out),
-        list(notes.skipped),
-        size,
-        estimated_bytes(source, journal.contract, plan, manner.skip) if manner.dry_run else None,
-        list(notes.doubts),
-        shown,
-        camera_advice(source, journal.contract, plan) if manner.dry_run or manner.progress else [],
-    )
+        note_edits(journal.rules, manifest, found.notes)
+    report = _report(found, journal, plan, listing.size, manner)
+    manner.save(report.recipe)
     manner.say(report)
     if manner.dry_run:
         return report
+
     if plan.segments and not manner.progress:
-        CodecChoice(journal.contract.codecs(source.options.codec)).list_lossy(journal.contract.columns())
-    journal.source, journal.rank, journal.skipped = str(path), findings.rank, list(notes.skipped)
+        CodecChoice(codecs_for(journal.rules, found.source.options)).list_lossy(step_columns(journal.rules))
+    journal.source, journal.skipped = str(lister.path), list(plan.skipped)
     if plan.segments:
-        journal.guesses = list(dict.fromkeys([*journal.guesses, *notes.guesses]))
-        journal.doubts = list(dict.fromkeys([*journal.doubts, *notes.doubts]))
-        journal.left_out = list(dict.fromkeys([*journal.left_out, *notes.left_out]))
-        journal.outlines = sorted({*journal.outlines, *(found.outline for _, found in findings.data)} - {""})
+        journal.left_out = list(dict.fromkeys([*journal.left_out, *report.left_out]))
     is_ours = not root.exists() and workers.executor is None  # a cluster may still be writing into it
     manifest = manifest or create_store(root, conversion={"finished": False, "done": 0})
     run = Run(root, manifest, journal, journals, plan)
     try:
-        run.write(source, workers, manner.skip, manner.progress)
+        run.write(found.source, workers, manner.skip, manner.progress)
     except Exception as error:
         if is_ours and not isinstance(error, PathExistsError) and not read_manifest(root).segments:
             shutil.rmtree(root, ignore_errors=True)
         raise
-    store = open_store(root)
-    lines = section("Skipped", journal.skipped, len(journal.skipped)) if journal.skipped != report.skipped else []
-    manner.say("\n".join([*lines, summary(len(store), store.num_steps, run.added, size, folder_bytes(root))]))
+
+    store, late = open_store(root), journal.skipped[len(plan.skipped) :]
+    result = summary(len(store), store.num_steps, run.added, listing.size, folder_bytes(root))
+    manner.say("\n".join([*section("Skipped while writing", late, len(late)), result]))
     manner.warn("The conversion skipped", journal.skipped)
-    manner.warn("The conversion left out", [text for text, is_data in notes.left_out.items() if is_data and run.added])
+    if run.added:
+        manner.warn("The conversion left out", [text for text, is_data in found.notes.left_out.items() if is_data])
     return store
+
+
+def _report(found: Survey, journal: Journal, plan: Plan, source_bytes: int, manner: _Manner) -> Report:
+    source, rules = found.source, journal.rules
+    heads = {head_of(key): rule.role for key, rule in rules.items()}
+    roles = {head: role for head, role in heads.items() if role and role == usual_role(head)}
+    guesses = list(found.notes.guesses)
+    if plan.alignment and not source.options.alignment:
+        guesses.append(f"the alignment is {plan.alignment!r}")
+    return Report(
+        episodes=plan.episodes,
+        steps=plan.steps,
+        columns={rule.name: str(rule.column) for rule in rules.values() if rule.kind == COLUMN},
+        per_episode={rule.name: str(rule.column) for rule in rules.values() if rule.kind == VALUE},
+        alignment=plan.alignment,
+        guesses=guesses,
+        left_out=list(found.notes.left_out),
+        skipped=plan.skipped,
+        source_bytes=source_bytes,
+        estimated_bytes=estimated_bytes(source, rules, plan, manner.skip) if manner.dry_run else None,
+        recipe=replace(source.recipe, roles=roles, options=replace(source.options, alignment=plan.alignment)),
+        cameras=camera_advice(source, rules, plan) if manner.dry_run or manner.progress else [],
+    )

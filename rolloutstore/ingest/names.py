@@ -1,5 +1,6 @@
 """The usual names of step columns, and the natural order of files."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -7,7 +8,7 @@ from typing import Any
 
 from natsort import natsort_keygen
 
-# Per role: the sure names, then those that count only where no sure one is present.
+# For each role: the sure names, then those that count only if no sure one is there.
 _USUAL = {
     "obs": ("obs observation observations ob obses", "state states s o demox"),
     "action": ("action actions act acts ac acs", "a demou"),
@@ -27,23 +28,45 @@ _ROLE_AND_TIER = {
 ROLES = tuple(_USUAL)
 CORE = ("obs", "action", "reward")
 FLAGS = ("terminated", "truncated", "done")
-_natural = natsort_keygen()
+_natural = lru_cache(maxsize=4096)(natsort_keygen())  # the names of folders and frames come back again and again
 
 
 def natural_key(path: str) -> Any:
-    """Sorts `2.png` before `10.png`, folder by folder; the spelling breaks ties such as `1` and `01`."""
+    """Sorts `2.png` before `10.png`, folder by folder. The spelling breaks ties such as `1` and `01`."""
     return [(_natural(part.casefold()), part) for part in path.split("/")]
 
 
 def name_pattern(name: str) -> str:
-    """What the files of one series have in common: the name without its numbers and hashes."""
+    """The name with `#` in place of its numbers and hashes: `demo_12` gives `demo_#`."""
     return re.sub(r"[0-9a-f]{8,}|\d+", "#", name)
+
+
+def numbers_in(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]{1,99}", name)]
+
+
+def writable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
     """`name` without letter case and separators."""
     return re.sub(r"[\s_.\-]", "", name).casefold()
+
+
+def under(key: str, name: str) -> bool:
+    """Whether `name` is `key` or a group that holds it."""
+    return key == name or key.startswith(name + "/")
+
+
+def head_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def with_head(key: str, head: str) -> str:
+    return head + key[len(head_of(key)) :]
 
 
 @lru_cache(maxsize=4096)
@@ -54,18 +77,14 @@ def usual_role(name: str) -> str | None:
     return found[0] if found else None
 
 
-def must_equal_steps(role: str | None) -> bool:
-    """Observations may have a final row; what comes of an action may not."""
+def follows_action(role: str | None) -> bool:
+    """Such a column has exactly one row for each step. Any other may have a final row too."""
     return role in ("action", "reward", "next_obs", *FLAGS)
 
 
-def under(key: str, name: str) -> bool:
-    """Whether `name` is `key` or a group that holds it."""
-    return key == name or key.startswith(name + "/")
-
-
-def with_head(key: str, head: str) -> str:
-    return head + key[len(key.partition("/")[0]) :]
+def fits_its_name(key: str, row_shape: tuple[int, ...]) -> bool:
+    """`r` is the reward only if it is one number a step. A 3×3 `R` is a rotation."""
+    return folded(key) != "r" or math.prod(row_shape) == 1
 
 
 def find_roles(keys: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
@@ -76,17 +95,19 @@ def find_roles(keys: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]
 @lru_cache(maxsize=64)
 def _find_roles(keys: tuple[str, ...], rename: tuple[tuple[str, str], ...]) -> dict[str, str]:
     given = {key: new for key in keys for old, new in rename if new in ROLES and under(key, old)}
-    fitting: dict[str, dict[str, int]] = {}
+    candidates: dict[str, dict[str, int]] = {}
     for key in keys:
-        head = key.partition("/")[0]
+        head = head_of(key)
         role = usual_role(head)
         if role and key not in given and role not in given.values():
             tier = -1 if head == role else _ROLE_AND_TIER.get(folded(head), (role, 1))[1]
-            fitting.setdefault(role, {})[head] = tier
+            candidates.setdefault(role, {})[head] = tier
     chosen = {}
-    for role, tiers in fitting.items():
+    for role, tiers in candidates.items():
         best = [head for head, tier in tiers.items() if tier == min(tiers.values())]
         if len(best) == 1:
             chosen[best[0]] = role
-    usual = {key: chosen[head] for key in keys if (head := key.partition("/")[0]) in chosen}
-    return usual | given
+    # One letter says little by itself: in a log of `t, x, v, a`, the `a` is an acceleration.
+    if not given and len(chosen) == 1 and len(next(iter(chosen))) == 1:
+        return {}
+    return {key: chosen[head_of(key)] for key in keys if head_of(key) in chosen} | given

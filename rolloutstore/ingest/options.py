@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Integral
@@ -15,6 +16,10 @@ from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest_document import ALIGNMENTS
 from rolloutstore.ingest.names import under, usual_role, with_head
 from rolloutstore.store.arguments import picture_size, whole_number
+
+ALL_PICTURES = "*"
+_AXES = ("stacked", "time_major", "time_last")
+_KEYWORDS = ("file", "folder", *_AXES)
 
 
 class _NotGiven:
@@ -38,7 +43,7 @@ class Options:
     trim: bool | str = False
     resize: list[int] | dict[str, list[int]] | None = None
     gray: bool = False
-    bgr: list[str] = field(default_factory=list)
+    bgr: list[str] | None = None  # None swaps the columns that the source says are BGR
     min_length: int = 1
     codec: str | dict[str, str] = "auto"
     frames: str | None = None
@@ -52,7 +57,27 @@ class Options:
         return is_named(self.drop, key, role)
 
     def mentions(self, key: str) -> bool:
-        return is_named([*self.rename, *self.drop, *self.dtypes, *self.per_episode, *self.bgr], key)
+        return is_named([*self.rename, *self.drop, *self.dtypes, *self.per_episode, *(self.bgr or ())], key)
+
+    @property
+    def boundary_words(self) -> list[str]:
+        """The keywords and names in `boundaries`."""
+        texts = self.boundaries if isinstance(self.boundaries, list) else []
+        return [word for text in texts for word in text.split(",")]
+
+    @property
+    def axes(self) -> Any:
+        """What `boundaries` says of the axes, or None."""
+        told = [word for word in self.boundary_words if word in _AXES]
+        return told[0] if told else "flat" if "file" in self.boundary_words else None
+
+    @property
+    def mark_names(self) -> list[str]:
+        return [word for word in self.boundary_words if word not in _KEYWORDS]
+
+    @property
+    def says_where_to_cut(self) -> bool:
+        return isinstance(self.boundaries, int) or bool(self.mark_names) or "file" in self.boundary_words
 
     def stands_for(self, key: str) -> str | None:
         """The role of a key by its name alone, which the user's `rename` may give it."""
@@ -65,42 +90,60 @@ def is_named(names: Iterable[str], key: str, role: str | None = None) -> bool:
     return any(under(spelling, name) for name in names for spelling in spellings)
 
 
+def option(name: str, value: Any = True) -> str:
+    """An option as advice spells it, for the shell and for Python: `--drop depth (drop='depth')`."""
+    if name == "rename":
+        old, new = value
+        return f"--rename {shlex.quote(f'{old}={new}')} (rename={dict([value])!r})"
+    flag = "--" + name.replace("_", "-")
+    if name == "trim" and value == "start":
+        flag = "--trim-start"
+    elif value is not True:
+        flag = f"{flag} {shlex.quote(str(value))}"
+    return f"{flag} ({name}={value!r})"
+
+
+def layout_option(answer: str) -> str:
+    """The option that gives one answer of the recipe, such as `lanes = "agent"`."""
+    return f"--recipe {shlex.quote(f'layout = [{{{answer}}}]')}"
+
+
 def checked_options(given: Mapping[str, Any]) -> Options:
     """`Options` from the looser forms that `convert` accepts."""
     return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})
 
 
-def _resize(option: str, value: Any) -> list[int] | dict[str, list[int]] | None:
+def _resize(name: str, value: Any) -> list[int] | dict[str, list[int]] | None:
     if isinstance(value, Mapping):
         return {name: list(picture_size(size)) for name, size in value.items()}
     return None if value is None else list(picture_size(value))
 
 
-def one_of(option: str, value: Any, choices: tuple[Any, ...]) -> Any:
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
-        raise ArgumentError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return choices[choices.index(value)]
 
 
-def _mapping(option: str, value: Any) -> dict[str, Any]:
+def _mapping(name: str, value: Any) -> dict[str, Any]:
     if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise ArgumentError(f"{option} must be a dict keyed by column name, not {value!r}.")
+        raise ArgumentError(f"{name} must be a dict keyed by column name, not {value!r}.")
     return dict(value or {})
 
 
-def _rename(option: str, value: Any) -> dict[str, str]:
-    rename = _mapping(option, value)
+def _rename(name: str, value: Any) -> dict[str, str]:
+    rename = _mapping(name, value)
     if not all(isinstance(new, str) and new for new in rename.values()):
         raise ArgumentError(f"rename must map names to names, not {rename!r}.")
     return rename
 
 
-def _names(option: str, value: Any) -> list[str]:
+def _names(name: str, value: Any) -> list[str]:
     names = [] if value is None else [value]
     if isinstance(value, Iterable) and not isinstance(value, str):
         names = list(value)
-    if not all(isinstance(name, str) and name for name in names):
-        raise ArgumentError(f"{option} must be a name or a list of names, not {value!r}.")
+    if not all(isinstance(each, str) and each for each in names):
+        raise ArgumentError(f"{name} must be a name or a list of names, not {value!r}.")
     return sorted(set(names))
 
 
@@ -114,11 +157,17 @@ def _dtype(name: str, value: Any) -> str:
     return str(dtype.name)
 
 
-def _boundaries(option: str, value: Any) -> int | list[str] | None:
-    return whole_number(option, value, 1) if isinstance(value, Integral) else _names(option, value) or None
+def _boundaries(name: str, value: Any) -> int | list[str] | None:
+    return whole_number(name, value, 1) if isinstance(value, Integral) else _names(name, value) or None
 
 
-def _folder(option: str, value: Any) -> str | None:
+def _bgr(name: str, value: Any) -> list[str] | None:
+    if isinstance(value, bool):
+        return [ALL_PICTURES] if value else []
+    return None if value is None else _names(name, value)
+
+
+def _folder(name: str, value: Any) -> str | None:
     if value is None:
         return None
     path = Path(os.path.abspath(os.path.expanduser(str(value))))
@@ -127,13 +176,13 @@ def _folder(option: str, value: Any) -> str | None:
     return str(path)
 
 
-def _codec(option: str, value: Any) -> str | dict[str, str]:
-    codec = _mapping(option, value) if isinstance(value, Mapping) else value or "auto"
+def _codec(name: str, value: Any) -> str | dict[str, str]:
+    codec = _mapping(name, value) if isinstance(value, Mapping) else value or "auto"
     CodecChoice(codec)
     return codec
 
 
-def _encoding(option: str, value: Any) -> str | None:
+def _encoding(name: str, value: Any) -> str | None:
     try:
         if value is None:
             return None
@@ -143,21 +192,20 @@ def _encoding(option: str, value: Any) -> str | None:
         raise ArgumentError(f"encoding must name a text encoding, such as 'cp1252', not {value!r}.") from None
 
 
-ALL_PICTURES = "*"
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "files": _names,
     "rename": _rename,
     "drop": _names,
-    "dtypes": lambda option, value: {name: _dtype(name, dtype) for name, dtype in _mapping(option, value).items()},
+    "dtypes": lambda name, value: {key: _dtype(key, dtype) for key, dtype in _mapping(name, value).items()},
     "per_episode": _names,
     "boundaries": _boundaries,
-    "trim": lambda option, value: one_of(option, value, (False, True, "start")),
+    "trim": lambda name, value: one_of(name, value, (False, True, "start")),
     "resize": _resize,
-    "gray": lambda option, value: one_of(option, value, (False, True)),
-    "bgr": lambda option, value: _names(option, ALL_PICTURES if value is True else value or None),
-    "min_length": lambda option, value: whole_number(option, value, 1),
+    "gray": lambda name, value: one_of(name, value, (False, True)),
+    "bgr": _bgr,
+    "min_length": lambda name, value: whole_number(name, value, 1),
     "codec": _codec,
     "frames": _folder,
-    "alignment": lambda option, value: one_of(option, value, (None, *ALIGNMENTS)),
+    "alignment": lambda name, value: one_of(name, value, (None, *ALIGNMENTS)),
     "encoding": _encoding,
 }

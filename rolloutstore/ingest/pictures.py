@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError
-from rolloutstore.ingest.options import ALL_PICTURES, is_named
+from rolloutstore.ingest.align import is_near
+from rolloutstore.ingest.names import find_roles
+from rolloutstore.ingest.options import ALL_PICTURES, Options, is_named
 from rolloutstore.ingest.protocol import SourceEpisode
-from rolloutstore.ingest.rows import Array, EncodedRows, LazyRows, is_near, mapped
-from rolloutstore.ingest.source import Reading
-from rolloutstore.media import rows as media
+from rolloutstore.ingest.report import Notes
+from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, mapped
+from rolloutstore.media.rows import encoded_of
 from rolloutstore.store.arguments import picture_sizes, size_for
 
+PICTURES_CHANGED = "<pictures>"  # among `Notes.names` once an option has found a column to change
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -23,52 +26,68 @@ def is_picture(array: Array) -> bool:
     return pictures.is_picture(array.dtype, array.shape[1:])
 
 
-def with_pictures_changed(episode: SourceEpisode, reading: Reading) -> SourceEpisode:
-    options = reading.options
+def has_colour(array: Array) -> bool:
+    return is_picture(array) and _planes(array[0:0]).shape[1] in (3, 4)
+
+
+def with_red_and_blue_swapped(array: Array) -> Array:
+    """Encoded frames keep their bytes, and are swapped as they are decoded."""
+
+    def swap(rows: NDArray[Any]) -> NDArray[Any]:
+        rows = rows.copy()
+        _planes(rows)[:, :3] = _planes(rows)[:, 2::-1].copy()
+        return rows
+
+    swapped, encoded = mapped(array, swap), encoded_of(array)
+    if not isinstance(array, EncodedRows):
+        return swapped
+    kept = None if encoded is None else encoded.swapped()
+    return EncodedRows(swapped.shape, swapped.dtype, lambda start, stop: swapped[start:stop], kept)
+
+
+def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes) -> SourceEpisode:
     if not (options.resize or options.gray or options.bgr):
         return episode
-    values, history, roles = dict(episode.values), dict(episode.history), reading.roles(episode.values)
-    sizes = picture_sizes(options.resize)
-    for key, value in episode.values.items():
-        if not isinstance(value, np.ndarray | LazyRows):
-            continue
-        is_frames = roles.get(key) != "action" and is_picture(value)
-        is_frames = is_frames and (is_near(len(value), episode.length) or key in roles or bool(options.trim))
-        has_colour = is_frames and _planes(value[0:0]).shape[1] in (3, 4)
-        names = {key, options.rename.get(key, key)}
-        if names & set(options.bgr) and not has_colour:
-            raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {value.shape[1:]} are no colour pictures.")
-        is_asked = ALL_PICTURES in options.bgr or any(is_named(options.bgr, name, roles.get(key)) for name in names)
-        swap = has_colour and is_asked
-        name = next((name for name in (*names, roles.get(key)) if name in sizes), options.rename.get(key, key))
-        size = size_for(sizes, name, value.dtype, value.shape[1:]) if is_frames or name in sizes else None
-        if swap or size or (is_frames and options.gray):
-            change = partial(_changed, name=name, size=size, gray=options.gray, swap=swap)
-            values[key] = changed = mapped(value, change)
-            if (encoded := media.encoded_of(value)) is not None and not (size or options.gray):
-                values[key] = _offering(changed, encoded.swapped())
-            history |= {key: mapped(history[key], change)} if key in history else {}
-            reading.pictures = True
+    arrays = {key: value for key, value in episode.values.items() if isinstance(value, ARRAYS) and value.ndim}
+    roles, sizes = find_roles(arrays, options.rename), picture_sizes(options.resize)
+    values, history = dict(episode.values), dict(episode.history)
+    for key, array in arrays.items():
+        role, names = roles.get(key), (key, options.rename.get(key, key))
+        has_steps = is_near(len(array), episode.length) or role is not None or isinstance(array, EncodedRows)
+        is_frames = role != "action" and is_picture(array) and has_steps
+        bgr = options.bgr or ()
+        if set(names) & set(bgr) and not (is_frames and has_colour(array)):
+            raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {array.shape[1:]} are no colour pictures.")
+        is_bgr = ALL_PICTURES in bgr or any(is_named(bgr, name, role) for name in names)
+        name = next((name for name in (*names, role) if name in sizes), names[1])
+        size = size_for(sizes, name, array.dtype, array.shape[1:]) if is_frames or name in sizes else None
+        swap, gray = is_frames and is_bgr and has_colour(array), is_frames and options.gray
+        if swap or gray or size:
+            change = partial(_changed, name=name, size=size, gray=gray, swap=swap)
+            values[key] = change(array)
+            if key in history:
+                history[key] = change(history[key])
+            notes.names.add(PICTURES_CHANGED)
             swapped = ", with red and blue swapped" if swap else ""
-            reading.guess(f"{key!r} holds pictures, so its rows become {changed.shape[1:]}{swapped}")
+            notes.guess(f"{key!r} holds pictures, so its rows become {values[key].shape[1:]}{swapped}")
     return replace(episode, values=values, history=history)
-
-
-def _offering(rows: LazyRows, encoded: media.EncodedRows) -> EncodedRows:
-    return EncodedRows(rows.shape, rows.dtype, lambda start, stop: rows[start:stop], encoded)
 
 
 def _planes(rows: NDArray[Any]) -> NDArray[Any]:
     return pictures.as_planes(rows, pictures.has_channels_first(rows.shape[1:]))
 
 
-def _changed(rows: NDArray[Any], name: str, size: pictures.Size | None, gray: bool, swap: bool) -> NDArray[Any]:
+def _changed(array: Array, name: str, size: pictures.Size | None, gray: bool, swap: bool) -> Array:
+    is_frames = isinstance(array, EncodedRows)
     if swap:
-        rows = rows.copy()
-        _planes(rows)[:, :3] = _planes(rows)[:, 2::-1].copy()
-    if gray and _planes(rows).shape[1] <= 4:
-        rows = _gray(_planes(rows))
-    return pictures.resized_column(name, rows, size) if size else rows
+        array = with_red_and_blue_swapped(array)
+    if gray and _planes(array[0:0]).shape[1] <= 4:
+        array = mapped(array, lambda rows: _gray(_planes(rows)))
+    if size:
+        array = mapped(array, partial(pictures.resized_column, name, size=size))
+    if is_frames and not isinstance(array, EncodedRows):
+        return EncodedRows(array.shape, array.dtype, lambda start, stop: array[start:stop])
+    return array
 
 
 def _gray(planes: NDArray[Any]) -> NDArray[Any]:

@@ -1,24 +1,24 @@
 """Decides what a run writes. The plan alone cuts the segments, so any workers give the same store."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.attrs import following_renames
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest
-from rolloutstore.format.schema import DTYPES, Column
-from rolloutstore.ingest.contract import COLUMN, Contract
-from rolloutstore.ingest.findings import Findings
-from rolloutstore.ingest.fitting import fitted_to_store
-from rolloutstore.ingest.journal import Entry, Journal, Runs, from_runs, to_runs
+from rolloutstore.format.schema import DTYPES
+from rolloutstore.ingest.align import Aligned, trimmed_rows_note
+from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, codecs_for, fitted, settle
+from rolloutstore.ingest.journal import Entry, Journal, Ranges, fit_to_store, from_ranges, to_ranges
 from rolloutstore.ingest.options import Options
-from rolloutstore.ingest.report import Notes, Problem, refusal
-from rolloutstore.ingest.source import Source, Unit
-from rolloutstore.ingest.survey import LOOSE_JPEG, Signature
-from rolloutstore.ingest.vote import alignment_of, check_names, settle
+from rolloutstore.ingest.pictures import PICTURES_CHANGED
+from rolloutstore.ingest.protocol import Part, UnsettledError
+from rolloutstore.ingest.report import Notes, Problem, refusal, some
+from rolloutstore.ingest.survey import LOOSE_JPEG, Shapes, Survey, SurveyedPart
 from rolloutstore.store.write.builder import SEGMENT_BYTES
 from rolloutstore.text import counted
 
@@ -28,150 +28,181 @@ _SEGMENTS_TO_SHARE = 32  # a small source is still cut this often, to keep many 
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    """Some episodes of one unit."""
+class Selection:
+    """Some episodes of one part."""
 
-    unit: Unit
-    stamp: str
-    episodes: Runs
+    part: Part
+    fingerprint: str
+    episodes: Ranges
 
 
 @dataclass
 class Plan:
-    segments: list[list[Piece]] = field(default_factory=list)
+    segments: list[list[Selection]] = field(default_factory=list)
     segment_bytes: int = 0
     episodes: int = 0
     steps: int = 0
     working_bytes: int = 0
     alignment: str | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
 
 
-def located(source: Source, unit: str, label: str) -> str:
-    return f"{source.root / unit}, episode {label}" if label else str(source.root / unit)
-
-
-def make_plan(
-    source: Source,
-    findings: Findings,
-    journal: Journal,
-    journals: list[Journal],
-    manifest: Manifest | None,
-    notes: Notes,
-    skip: bool,
-) -> Plan:
-    """Also queues the plan's episodes in `journal`."""
-    options = source.options
-    wanted, short = {}, 0
-    counts: Counter[Signature] = Counter()
-    for unit, found in findings.data:
-        held = set(from_runs(journal.entries[unit.name].held)) if unit.name in journal.entries else ()
-        indices = [i for i, s in enumerate(found.signatures) if i not in held and s.length >= options.min_length]
-        counts.update(found.signatures[index] for index in indices)
-        wanted[unit.name] = to_runs(indices)
-        short += len(found.signatures) - len(held) - len(indices)
-    if short:
-        notes.leave_out(f"{counted(short, 'episode')}: shorter than `min_length`, which is {options.min_length}", False)
-    is_new = not journal.contract.rules
+def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest: Manifest | None, skip: bool) -> Plan:
+    """Also settles the journal's rules, and queues the plan's episodes in it."""
+    options, is_new = found.source.options, not journal.rules
+    wanted = {surveyed.part.name: _wanted(surveyed, journal, options) for surveyed in found.parts}
+    counts = Counter(each.episodes[index] for each in found.parts for index in from_ranges(wanted[each.part.name]))
+    if short := sum(0 < shapes.length < options.min_length for each in found.parts for shapes in each.episodes):
+        found.notes.leave_out(counted(short, "episode"), f"shorter than `min_length`, which is {options.min_length}")
     if counts:
-        journal.contract = settle(counts, options, journal.contract, notes)
-        if is_new and not journal.has_inherited_options:
-            keys = {found.key for signature in counts for found in signature.fields}
-            check_names(options, journal.contract, [*sorted(keys), *findings.dropped])
-        if is_new and manifest and manifest.schema.columns:
-            others = [other for other in journals if other is not journal]
-            journal.contract = fitted_to_store(journal.contract, manifest, others, journal.source)
-            journal.renames_followed = len((manifest.conversion or {}).get("renamed", []))
-    causes = {signature: journal.contract.misfit(signature) for signature in counts}
-    problems, queue = list(findings.problems), []
-    for unit, found in findings.data:
-        indices = from_runs(wanted[unit.name])
-        misfits = {index: cause for index in indices if (cause := causes[found.signatures[index]])}
-        problems += [Problem(f"{located(source, unit.name, found.labels[i])}: {why}") for i, why in misfits.items()]
-        entry = Entry(found.stamp, len(found.signatures), [], to_runs(set(indices) - set(misfits)), [])
-        entry.held = to_runs(set(range(entry.count)) - set(indices))
-        journal.entries.pop(unit.name, None)
-        journal.entries[unit.name] = entry
-        queue.append((unit, found, entry))
-    fitting = {signature: count for signature, count in counts.items() if not causes[signature]}
-    if problems and (not skip or (is_new and not fitting)):
-        raise refusal(problems, skip, has_good=not is_new or sum(fitting.values()) >= len(problems))
-    notes.skipped += [problem.text for problem in problems]
+        _settle_rules(found, counts, journal, journals, manifest)
+    fitting, misfits = _sorted_by_fit(counts, journal.rules, options, has_episodes=not is_new)
+    problems = list(found.problems)
+    for surveyed in found.parts:
+        problems += _queue(surveyed, from_ranges(wanted[surveyed.part.name]), misfits, journal, found)
+    plan = Plan(episodes=sum(counts[shapes] for shapes in fitting), skipped=[problem.text for problem in problems])
+    if problems and not (skip and (fitting or not is_new) and all(problem.is_damage for problem in problems)):
+        raise refusal(problems, skip, has_good=not is_new or plan.episodes >= len(problems))
     if is_new:
-        _check_something_is_left(source, journal, findings, bool(fitting))
-    _note_trims(fitting, journal.contract, notes)
-    sizes = {signature: working_bytes(journal.contract, signature, options) for signature in fitting}
-    names = {key: rule.name for key, rule in journal.contract.rules.items() if rule.kind == COLUMN}
-    plan = Plan(attrs=following_renames(findings.attrs, names), episodes=sum(fitting.values()))
-    plan.steps = sum(signature.length * count for signature, count in fitting.items())
-    plan.working_bytes = sum(sizes[signature] * count for signature, count in fitting.items())
-    share = max(_LEAST_SEGMENT_BYTES, plan.working_bytes // _SEGMENTS_TO_SHARE)
-    begun = (manifest.conversion or {}).get("segment_bytes") if manifest and not is_new else None
-    plan.segment_bytes = begun or min(SEGMENT_BYTES, share)
-    plan.alignment = options.alignment or alignment_of(fitting, journal.contract)
+        _check_something_is_left(found, journal, bool(fitting))
+    _note_rows(fitting, journal.rules, options, found.notes)
+    sizes = {shapes: working_bytes(journal.rules, shapes, options) for shapes in fitting}
+    plan.steps = sum(aligned.steps * counts[shapes] for shapes, aligned in fitting.items())
+    plan.working_bytes = sum(size * counts[shapes] for shapes, size in sizes.items())
+    plan.alignment = options.alignment or _alignment(fitting, journal.rules)
+    names = {key: rule.name for key, rule in journal.rules.items() if rule.kind == COLUMN}
+    plan.attrs = following_renames(found.notes.attrs, names)
     if is_new and manifest and manifest.next_id and len({manifest.alignment, plan.alignment} - {None}) > 1:
         raise SourceError(
             f"{journal.source} is {plan.alignment} and the store {manifest.alignment}, so a row would mean two "
             "things. Use another store, or set `alignment` if the source's is wrong."
         )
-    room = 0
-    for unit, found, entry in queue:
-        for index in from_runs(entry.queued):
-            size = sizes[found.signatures[index]]
-            if size > room:
-                plan.segments.append([])
-                room = plan.segment_bytes
-            room -= size
-            _extend(plan.segments[-1], unit, found.stamp, index)
+    begun = (manifest.conversion or {}).get("segment_bytes") if manifest and not is_new else None
+    share = max(_LEAST_SEGMENT_BYTES, plan.working_bytes // _SEGMENTS_TO_SHARE)
+    plan.segment_bytes = begun or min(SEGMENT_BYTES, share)
+    plan.segments = _segments(found.parts, journal, sizes, plan.segment_bytes)
     return plan
 
 
-def working_bytes(contract: Contract, signature: Signature, options: Options) -> int:
-    """What an episode counts towards a segment: its raw bytes, but a usual share of those for JPEG and video."""
-    total, choice = contract.raw_bytes(signature.length), CodecChoice(contract.codecs(options.codec))
-    for found in signature.fields:
-        rule = contract.rules[found.key]
-        if rule.kind == COLUMN and len(rule.shape) > 1:
-            column = Column(DTYPES[rule.dtype], rule.shape)
-            encoding, raw = choice.encoding_for(rule.name, column), signature.length * column.row_bytes
-            is_kept = encoding.keeps_loose_files if found.encoding == LOOSE_JPEG else encoding.automatic
-            if encoding.codec.is_lossy or (found.encoding and is_kept):
-                total -= raw - raw // (_VIDEO_RATIO if found.encoding == "video" and is_kept else _LOSSY_RATIO)
+def _wanted(surveyed: SurveyedPart, journal: Journal, options: Options) -> Ranges:
+    entry = journal.entries.get(surveyed.part.name)
+    held = set(from_ranges(entry.held if entry else []))
+    return to_ranges(
+        index
+        for index, shapes in enumerate(surveyed.episodes)
+        if index not in held and shapes.length >= options.min_length
+    )
+
+
+def _settle_rules(
+    found: Survey, counts: Mapping[Shapes, int], journal: Journal, journals: list[Journal], manifest: Manifest | None
+) -> None:
+    options, is_new = found.source.options, not journal.rules
+    journal.rules = settle(counts, journal.rules, options, found.notes)
+    if is_new and not journal.has_inherited_options and not found.problems:
+        keys = {key for shapes in counts for key in shapes.fields}
+        check_option_names(options, journal.rules, sorted(keys | found.notes.names - {PICTURES_CHANGED}))
+    if is_new and manifest and manifest.schema.columns:
+        fit_to_store(journal, manifest, [other for other in journals if other is not journal])
+
+
+def _sorted_by_fit(
+    counts: Mapping[Shapes, int], rules: Rules, options: Options, has_episodes: bool
+) -> tuple[dict[Shapes, Aligned], dict[Shapes, Problem]]:
+    fitting, misfits = {}, {}
+    for shapes in counts:
+        try:
+            fitting[shapes] = fitted(rules, shapes, options)
+        except SourceError as error:
+            misfits[shapes] = error
+    # If other episodes fit, those that cannot be stored are the odd ones, and may be skipped.
+    return fitting, {
+        shapes: Problem(str(error), has_episodes or bool(fitting) or not isinstance(error, UnsettledError))
+        for shapes, error in misfits.items()
+    }
+
+
+def _queue(
+    surveyed: SurveyedPart, wanted: list[int], misfits: Mapping[Shapes, Problem], journal: Journal, found: Survey
+) -> list[Problem]:
+    name, count = surveyed.part.name, len(surveyed.episodes)
+    bad = {index: misfits[surveyed.episodes[index]] for index in wanted if surveyed.episodes[index] in misfits}
+    held, queued = to_ranges(set(range(count)) - set(wanted)), to_ranges(set(wanted) - set(bad))
+    journal.entries.pop(name, None)  # so that the entries are in the order of the queue
+    journal.entries[name] = Entry(surveyed.fingerprint, count, held, queued, [])
+    return [
+        Problem(f"{found.source.place(name, surveyed.labels[index])}: {text}", is_damage)
+        for index, (text, is_damage) in bad.items()
+    ]
+
+
+def _segments(
+    parts: list[SurveyedPart], journal: Journal, sizes: Mapping[Shapes, int], segment_bytes: int
+) -> list[list[Selection]]:
+    segments: list[list[Selection]] = []
+    room = 0
+    for surveyed in parts:
+        for index in from_ranges(journal.entries[surveyed.part.name].queued):
+            size = sizes[surveyed.episodes[index]]
+            if size > room:
+                segments.append([])
+                room = segment_bytes
+            room -= size
+            if not segments[-1] or segments[-1][-1].part is not surveyed.part:
+                segments[-1].append(Selection(surveyed.part, surveyed.fingerprint, [[index, index]]))
+            ranges = segments[-1][-1].episodes
+            if ranges[-1][1] != index:
+                ranges.append([index, index])
+            ranges[-1][1] += 1
+    return segments
+
+
+def working_bytes(rules: Rules, shapes: Shapes, options: Options) -> int:
+    """What an episode counts towards a segment: its raw bytes, but only the usual share of those for JPEG and video."""
+    total, choice, fields = 0, CodecChoice(codecs_for(rules, options)), shapes.fields
+    for key, rule in rules.items():
+        if rule.kind == NOTHING:
+            continue
+        rows = shapes.length + rule.final + rule.history if rule.kind == COLUMN else 1
+        size = rows * math.prod(rule.shape) * DTYPES[rule.dtype].itemsize
+        if rule.kind == COLUMN and len(rule.shape) > 1 and key in fields:
+            encoding, own = choice.encoding_for(rule.name, rule.column), fields[key].encoding
+            is_kept = bool(own) and (encoding.keeps_loose_files if own == LOOSE_JPEG else encoding.automatic)
+            if is_kept or encoding.codec.is_lossy:
+                size //= _VIDEO_RATIO if own == "video" and is_kept else _LOSSY_RATIO
+        total += size
     return max(1, total)
 
 
-def _extend(pieces: list[Piece], unit: Unit, stamp: str, index: int) -> None:
-    if not pieces or pieces[-1].unit is not unit:
-        pieces.append(Piece(unit, stamp, []))
-    runs = pieces[-1].episodes
-    if runs and runs[-1][1] == index:
-        runs[-1][1] += 1
-    else:
-        runs.append([index, index + 1])
+def _alignment(episodes: Mapping[Shapes, Aligned], rules: Rules) -> str | None:
+    told = {shapes.alignment for shapes in episodes}
+    if len(told) == 1 and None not in told:
+        return told.pop()
+    return "obs_first" if any(rule.role == "obs" and rule.final for rule in rules.values()) else None
 
 
-def _check_something_is_left(source: Source, journal: Journal, findings: Findings, has_episodes: bool) -> None:
-    options, where = source.options, Path(source.root, findings.data[0][0].name if findings.data else "")
+def _check_something_is_left(found: Survey, journal: Journal, has_episodes: bool) -> None:
+    options = found.source.options
     if not has_episodes:
-        longest = max((s.length for _, found in findings.data for s in found.signatures), default=0)
+        longest = max((shapes.length for each in found.parts for shapes in each.episodes), default=0)
         raise ArgumentError(f"`min_length` is {options.min_length}, and the longest episode has {longest} steps.")
-    if not any(rule.kind == COLUMN for rule in journal.contract.rules.values()):
-        raise SourceError(f"{where}: no column with a row for each step is left to store. Check `drop`.")
-    if (options.resize or options.gray or options.bgr) and not (findings.pictures or journal.has_inherited_options):
+    if not any(rule.kind == COLUMN for rule in journal.rules.values()):
+        place = found.source.place(found.parts[0].part.name)
+        raise SourceError(f"{place}: no column with a row for each step is left to store. Check `drop`.")
+    has_pictures = PICTURES_CHANGED in found.notes.names or journal.has_inherited_options
+    if (options.resize or options.gray or options.bgr) and not has_pictures:
         raise ArgumentError("`resize`, `gray` and `bgr` change pictures, but no column of this source holds any.")
 
 
-def _note_trims(signatures: dict[Signature, int], contract: Contract, notes: Notes) -> None:
-    cut: Counter[tuple[str, str]] = Counter()
-    for signature, count in signatures.items():
-        for found in signature.fields:
-            rule = contract.rules[found.key]
-            if rule.kind == COLUMN and (found.shape[0] > signature.length + rule.final or found.history > rule.history):
-                is_plan = contract.is_plan(found, signature)
-                cut[found.key, "they were planned and never ran" if is_plan else "`trim` cuts them"] += count
-    for (key, why), count in cut.items():
-        place = "before the first" if contract.trim == "start" else "past the last"
-        notes.leave_out(f"the rows of {key!r} {place} step, trimmed in {counted(count, 'episode')}: {why}", False)
-    for key, rule in contract.rules.items():
-        if rule.final and signatures:
-            notes.guess(f"{key!r} has one row more than there are steps, which is kept as its final row")
+def _note_rows(episodes: Mapping[Shapes, Aligned], rules: Rules, options: Options, notes: Notes) -> None:
+    trimmed = {
+        repr(key): None
+        for shapes, aligned in episodes.items()
+        for key, found in shapes.items
+        if key in aligned.rows and (len(aligned.rows[key]) < found.shape[0] or found.history > rules[key].history)
+    }
+    if trimmed:
+        notes.leave_out(f"some rows of {some(list(trimmed))}", trimmed_rows_note(options))
+    if episodes and (final := [repr(key) for key, rule in rules.items() if rule.final]):
+        notes.guess(f"{some(final)}: the row after the last step is kept as a final row")

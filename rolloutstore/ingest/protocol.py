@@ -1,20 +1,19 @@
 """What a package adds under the entry-point group `rolloutstore.converters`, and the values that it deals in.
 
 A `Container` turns a file into dicts, lists and arrays, in which the episodes are then looked for. A named format,
-`FileFormat` or `FolderFormat`, states its episodes itself.
+`FileFormat` or `FolderFormat`, states its episodes itself. Its functions get a `reading`: `reading.load(path)` reads a
+file with its container, `reading.attrs` becomes the store's attributes, and `reading.leave_out(what, why)` tells the
+user of data that is not stored.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.ingest.rows import Array
-
-if TYPE_CHECKING:
-    from rolloutstore.ingest.source import Reading
 
 __all__ = ["Container", "FileFormat", "FolderFormat", "Part"]
 
@@ -44,10 +43,10 @@ class FileFormat:
 
     name: str
     recognises: Callable[[Any], bool]
-    episodes: "Callable[[Any, Reading], Episodes]"
+    episodes: "Callable[[Any, Any], Episodes]"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Part:
     """Files of a folder that are read together. Workers, resuming and skipping go by parts.
 
@@ -69,17 +68,20 @@ class FolderFormat:
     """
 
     name: str
-    find: "Callable[[Path, Sequence[str], Reading], Iterable[Part]]"
-    episodes: "Callable[[Path, Part, Reading], Episodes]"
+    find: Callable[[Path, Sequence[str], Any], Iterable[Part]]
+    episodes: "Callable[[Path, Part, Any], Episodes]"
 
 
 @dataclass(frozen=True)
 class Unstorable:
-    """Stands where a value cannot be stored, so that the report can list it."""
+    """Stands where a value cannot be stored. If it is data, the conversion stops until the user drops it."""
 
     reason: str
-    is_unreadable: bool = False  # it is data that could not be read, so only `drop` may leave it out
-    content: Any = field(default=None, compare=False)  # for a named format that knows what it means
+    is_data: bool = True  # False for what cannot be an episode's data, such as a function in a pickle
+
+
+EMPTY = Unstorable("it is empty", is_data=False)
+DROPPED = Unstorable("`drop` names it", is_data=False)
 
 
 @dataclass(frozen=True)
@@ -89,24 +91,22 @@ class Attribute:
     value: Any
 
 
-Value = Array | Attribute | Unstorable
-
-
 @dataclass
 class SourceEpisode:
-    """An episode under the source's own names.
+    """An episode under the source's own names. Until it is cut, it may hold the rows of several.
 
-    Which values are step columns is settled later, over all episodes: a vector of three in an episode of
-    three steps looks like one.
+    Which arrays are step columns is settled later, over all episodes: in an episode of three steps, a goal of three
+    numbers looks like a column.
     """
 
     length: int
-    values: dict[str, Value]
+    values: dict[str, Any]  # arrays, `Attribute`s and `Unstorable`s
     label: str = ""  # where it lies in a file of several
     history: dict[str, Array] = field(default_factory=dict)
     alignment: str | None = None
+    is_whole: bool = True  # the source lists it as one episode, so that only `boundaries` may cut it
     keeps_names: bool = False  # `actions` is then not stored as `action`
-    any_final_row: bool = False  # a final row is stated, so a column of any name may have one
+    is_exact: bool = False  # an export: any column may have a final row, and text is never a path
 
 
 Episodes = Iterable[Mapping[str, Any] | SourceEpisode]

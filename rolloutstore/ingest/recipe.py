@@ -1,66 +1,87 @@
-"""The recipe: a source's options, and an answer to every question that reading it raises. It prints as TOML."""
+"""The recipe: a source's options, and the answer to every question that reading it raises. It prints as TOML."""
 
 import codecs
 import os
 import re
-import sys
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec import Struct, structs
 
 from rolloutstore.errors import ArgumentError, PathNotFoundError
-from rolloutstore.ingest.names import ROLES, usual_role
+from rolloutstore.ingest.names import ROLES, usual_role, writable
 from rolloutstore.ingest.options import Options, checked_options, one_of
 
-Question = tuple[str, ...]  # its place in the TOML, such as ("cells", "reward")
-Answers = Mapping[Question, Any]
-
-MARKS = (
-    "ends",
-    "starts",
-    "goes_on",
-    "step_type",
-    "ids",
-    "counter",
-    "breaks",
-    "offsets",
-    "last_rows",
-    "lengths",
-    "seam",
-)
-# Each question's choices, or the type of its answer.
-ABOUT_TEXT: dict[str, Any] = {
-    "encoding": str,
-    "delimiter": str,
-    "header": int,
-    "cells": ("number", "decimal_comma", "flag", "list", "text"),
-}
-_QUESTIONS: dict[str, Any] = ABOUT_TEXT | {
-    "lists": ("episodes", "steps", "columns"),
-    "numbered_names": ("episodes", "columns"),
-    "fields": ROLES,
-    "axes": ("flat", "stacked", "time_major", "time_last"),
-    "padding": str,
-    "filled": str,
-    "oldest": str,
-    "lanes": str,
-    "marks": MARKS,
-    "reset_rows": bool,
-    "frames_by": ("number", "order"),
-}
-_ONE_TABLE = ("marks", "fields")  # answered as a whole
-_FOR_EACH_NAME = ("cells", "lists")
-_VERSION = 1
+Cells = Literal["number", "decimal_comma", "accounting", "flag", "list", "text"]
+Holds = Literal["episodes", "steps", "columns"]
+Axes = Literal["flat", "stacked", "time_major", "time_last"]
+Mark = Literal[
+    "ends", "starts", "goes_on", "step_type", "ids", "counter", "breaks",  # columns
+    "offsets", "last_rows", "lengths", "seam", "jumps",
+]  # fmt: skip
+NONE = "none"  # the answer that a question does not apply
+_VERSION = 2
 _HEAD = "# How rolloutstore reads a source. Edit it, and give it back with --recipe. docs/converting.md explains it.\n"
+_ARCHIVES = ("*.zip", "*.tar", "*.tar.*", "*.tgz")
 
 
-@dataclass(frozen=True)
-class Section:
-    files: tuple[str, ...]  # names and glob patterns
-    answers: Answers
+class Spelling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a text file is written. None, here and in `Layout`, is a question that is still open."""
+
+    text: Literal["json", "table", "words"] | None = None  # only where the suffix does not tell
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: int | None = None
+    cells: dict[str, Cells] = {}
+
+    def __post_init__(self) -> None:
+        if len(self.delimiter or "") > 1:
+            raise ValueError(f"delimiter must be one character, not {self.delimiter!r}")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise ValueError(str(error)) from None
+
+
+class Layout(Spelling, frozen=True, kw_only=True):
+    """Where the episodes are in the files of one part. docs/converting.md explains each key."""
+
+    files: str | list[str] = "*"
+    parts: dict[str, Spelling] = {}
+    lists: dict[str, Holds] = {}
+    keys: dict[str, Holds] = {}
+    numbered_names: Literal["episodes", "columns"] | None = None
+    fields: dict[str, str] | None = None
+    axes: Axes | None = None
+    padding: str | None = None
+    filled: str | None = None
+    oldest: str | None = None
+    lanes: str | None = None
+    order: str | None = None
+    marks: dict[str, Mark] | None = None
+    every: int | None = None
+    reset_rows: bool | None = None
+    planned: list[str] | None = None
+    paths: list[str] | None = None
+    frame_numbers: str | None = None
+    episode_numbers: str | None = None
+    frames_by: Literal["number", "order"] | None = None
+
+
+class Group(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Which files are read together. Each key is a template of paths, such as `ep{episode}/rgb/{step}.png`."""
+
+    files: dict[str, str]  # with the name of its column or group of columns, or "" if its own keys are the names
+    descriptions: list[str] = []  # those of `files` that hold per-episode values
+    by_order: list[str] = []  # those of `files` whose i-th file goes with the i-th of the first template
+    named_in_rows: list[str] = []  # files that a column of paths leads to
+    tables_of_episodes: dict[str, str] = {}  # a file with a row for each episode, and the column that names it
 
 
 @dataclass(frozen=True)
@@ -69,130 +90,124 @@ class Recipe:
     formats: tuple[str, ...] | None = None  # the named formats to look for; None is all
     ignore: tuple[str, ...] = ()
     roles: Mapping[str, str] = field(default_factory=dict)
-    sections: tuple[Section, ...] = ()
+    groups: tuple[Group, ...] = ()
+    layouts: tuple[Layout, ...] = ()
 
-    def allows(self, name: str) -> bool:
-        return self.formats is None or name in self.formats
+    def allows(self, format_name: str) -> bool:
+        return self.formats is None or format_name in self.formats
 
     def ignores(self, name: str) -> bool:
-        return name in self.ignore or any(fnmatchcase(name, pattern) for pattern in self.ignore)
+        patterns = [own for own in self.ignore if own != "*.zip" or not name.endswith(".zarr.zip")]  # it is no archive
+        return any(writable(name) == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
-    def answers(self, name: str) -> Answers:
-        position = self.section_of(name)
-        return {} if position is None else self.sections[position].answers
-
-    def section_of(self, name: str) -> int | None:
-        """The section that has this name, else the first with a pattern that fits."""
-        names, patterns = self._index
-        name = writable(name)
-        return names.get(name, next((at for pattern, at in patterns if fnmatchcase(name, pattern)), None))
+    def layout_of(self, name: str) -> Layout:
+        """The layout that has this name, or else the first with a pattern that fits."""
+        by_name, by_pattern = self._layouts_by_files
+        found = by_name.get(writable(name))
+        return found or next((layout for pattern, layout in by_pattern if fnmatchcase(name, pattern)), Layout())
 
     @cached_property
-    def _index(self) -> tuple[dict[str, int], list[tuple[str, int]]]:
-        names = {name: at for at, section in enumerate(self.sections) for name in section.files}
-        patterns = [(name, at) for name, at in names.items() if "*" in name or "?" in name]
-        return names, sorted(patterns, key=lambda pair: pair[0] == "*")
+    def _layouts_by_files(self) -> tuple[dict[str, Layout], list[tuple[str, Layout]]]:
+        by_name: dict[str, Layout] = {}
+        for layout in self.layouts:
+            names = [layout.files] if isinstance(layout.files, str) else layout.files
+            by_name |= dict.fromkeys(names, structs.replace(layout, files="*"))
+        by_pattern = [(name, layout) for name, layout in by_name.items() if "*" in name or "?" in name]
+        return by_name, sorted(by_pattern, key=lambda pair: pair[0] == "*")
+
+    def with_layouts(self, layouts: Mapping[str, Layout]) -> "Recipe":
+        """`layouts` has one for each part. A suffix's usual layout gets a pattern, and the others list their parts."""
+        by_suffix: dict[str, dict[str, bytes]] = defaultdict(dict)
+        for name, layout in layouts.items():
+            match = re.search(r"\.[A-Za-z]\w*$", name)
+            by_suffix[match[0] if match else ""][writable(name)] = msgspec.msgpack.encode(layout)
+        files: dict[bytes, list[str]] = defaultdict(list)
+        for suffix, encoded in by_suffix.items():
+            usual = Counter(encoded.values()).most_common(1)[0][0]
+            files[usual].append(f"*{suffix}")
+            for name, own in encoded.items():
+                if own != usual:
+                    files[own].append(name)
+        found = [structs.replace(msgspec.msgpack.decode(own, type=Layout), files=names) for own, names in files.items()]
+        return replace(self, layouts=tuple(found) or self.layouts)
+
+    def with_options(self, passed: Mapping[str, Any]) -> "Recipe":
+        """An option that is passed overrides the recipe, and reopens the questions that it bears on."""
+        options = checked_options(self.options.to_json() | dict(passed))
+        reopened = []
+        if options.trim != self.options.trim:
+            reopened += ["padding", "filled"]
+        if options.boundaries != self.options.boundaries:
+            reopened += ["axes", "padding", "filled", "marks", "every"]
+        layouts = tuple(structs.replace(layout, **dict.fromkeys(reopened)) for layout in self.layouts)
+        return replace(self, options=options, layouts=layouts)
 
     def document(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.to_json().items() if value is not None}
         formats = {} if self.formats is None else {"formats": list(self.formats)}
-        layouts = [{"files": list(section.files), **_nested(section.answers)} for section in self.sections]
-        rest = {"ignore": list(self.ignore), "roles": dict(self.roles), "layout": layouts}
-        return {"version": _VERSION, **formats, **options, **rest}
+        tables = {"group": msgspec.to_builtins(self.groups), "layout": msgspec.to_builtins(self.layouts)}
+        return {"version": _VERSION, **formats, **options, "ignore": self.ignore, "roles": dict(self.roles), **tables}
 
     def __str__(self) -> str:
         import tomli_w
 
         document = self.document()
-        layouts = document.pop("layout")
-        # One at a time, or short ones would be folded into inline tables.
-        texts = [re.sub(r"(?m)^\[", "[layout.", tomli_w.dumps(layout)) for layout in layouts]
-        shown = {key: value for key, value in document.items() if value != {}}
-        text = _HEAD + "\n[[layout]]\n".join([tomli_w.dumps(shown), *texts])
-        return re.sub(r'\[\n    (".*"|\d+),\n\]', r"[\1]", text)
-
-
-def writable(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return name.encode(errors="backslashreplace").decode()
-
-
-def _nested(answers: Answers) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for question, answer in answers.items():
-        node = tree
-        for key in question[:-1]:
-            node = node.setdefault(key, {})
-        node[question[-1]] = answer
-    return tree
+        # Tables are written one at a time, or short ones would be folded into one line.
+        tables = [
+            f"\n[[{kind}]]\n" + re.sub(r"(?m)^\[", f"[{kind}.", tomli_w.dumps(table))
+            for kind in ("group", "layout")
+            for table in document.pop(kind)
+        ]
+        top = tomli_w.dumps({key: value for key, value in document.items() if value != {}})
+        return writable(re.sub(r'\[\n    (".*"|\d+),\n\]', r"[\1]", "".join([_HEAD, top, *tables])))
 
 
 def read_recipe(given: object) -> Recipe:
-    """From a TOML file, or a report's `recipe`."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
+    """From the path of a TOML file, its text, or a report's `recipe`."""
     if not isinstance(given, Recipe | str | os.PathLike):
         raise ArgumentError(f"recipe must be the path of a TOML file, or a report's recipe, not {given!r:.60}.")
+    is_text = isinstance(given, Recipe) or ("=" in str(given) and not os.path.exists(str(given)))
     try:
-        is_text = isinstance(given, Recipe) or "\n" in str(given)
         text = str(given) if is_text else Path(str(given)).expanduser().read_text("utf-8-sig")
-        recipe = from_document(tomllib.loads(text))
-        return replace(recipe, options=checked_options(recipe.options.to_json()))
-    except FileNotFoundError as error:
-        if isinstance(error, PathNotFoundError):
-            raise
+        return from_document(msgspec.toml.decode(text))
+    except FileNotFoundError:
         raise PathNotFoundError(f"There is no recipe at {str(given)!r}. Write one with --save-recipe.") from None
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"The recipe{'' if isinstance(given, Recipe) else f' {given!s:.200}'}: {error}") from error
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise ArgumentError(f"The recipe{'' if is_text else f' {given}'}: {error}{_choices(error)}") from error
+
+
+def _choices(error: Exception) -> str:
+    """msgspec names a wrong value, but not the right ones."""
+    kinds = {".axes": Axes, ".marks": Mark, ".cells": Cells, ".lists": Holds, ".keys": Holds}
+    found = [get_args(kind) for key, kind in kinds.items() if key in str(error) and "enum" in str(error)]
+    return f". Choose among {', '.join(found[0])}." if found else ""
+
+
+class _Document(Struct):
+    version: Literal[1, 2] = 2
+    formats: str | tuple[str, ...] | None = None
+    ignore: str | tuple[str, ...] = ()
+    roles: dict[str, str] = {}
+    rename: dict[str, str] = {}
+    group: tuple[Group, ...] = ()
+    layout: tuple[Layout, ...] = ()
 
 
 def from_document(document: Mapping[str, Any]) -> Recipe:
     names = [each.name for each in fields(Options)]
     for key in document:
-        one_of("each key", key, ("version", "formats", "ignore", "roles", "layout", *names))
-    one_of("version", document.get("version", _VERSION), (_VERSION,))
-    given = {name: document[name] for name in names if name in document}
-    roles = _typed("roles", document.get("roles", {}), dict)
-    unusual = {key: one_of(f"roles.{key}", role, ROLES) for key, role in roles.items() if role != usual_role(key)}
-    given["rename"] = unusual | _typed("rename", given.get("rename", {}), dict)
-    sections = []
-    for layout in _typed("layout", document.get("layout", []), list):
-        asked = dict(_typed("layout", layout, dict))
-        sections.append(Section(_texts("files", asked.pop("files", "*")), _answers(asked, _QUESTIONS)))
-    formats = _texts("formats", document["formats"]) if "formats" in document else None
-    return Recipe(Options(**given), formats, _texts("ignore", document.get("ignore", [])), roles, tuple(sections))
-
-
-def _answers(table: Mapping[str, Any], questions: Mapping[str, Any]) -> dict[Question, Any]:
-    answers: dict[Question, Any] = {}
-    for key, value in table.items():
-        if key == "parts":
-            for part, inner in _typed(key, value, dict).items():
-                answers |= {(key, part, *q): a for q, a in _answers(_typed(part, inner, dict), ABOUT_TEXT).items()}
-            continue
-        kind = questions[one_of("each key of a layout", key, tuple(questions))]
-        if key in _ONE_TABLE + _FOR_EACH_NAME:
-            each = {name: one_of(f"{key}.{name}", answer, kind) for name, answer in _typed(key, value, dict).items()}
-            answers |= {(key,): each} if key in _ONE_TABLE else {(key, name): each[name] for name in each}
-        else:
-            answers[key,] = one_of(key, value, kind) if isinstance(kind, tuple) else _typed(key, value, kind)
-    if len(answers.get(("delimiter",), "")) > 1:
-        raise ArgumentError(f"delimiter must be one character, not {answers['delimiter',]!r}.")
-    try:
-        codecs.lookup(answers.get(("encoding",), "utf-8"))
-    except LookupError as error:
-        raise ArgumentError(f"{error}.") from None
-    return answers
-
-
-def _typed(key: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise ArgumentError(f"{key} must be of type {kind.__name__}, not {value!r:.60}.")
-    return value
-
-
-def _texts(key: str, value: Any) -> tuple[str, ...]:
-    return tuple(_typed(key, text, str) for text in (value if isinstance(value, list) else [value]))
+        one_of("each key", key, (*_Document.__struct_fields__, *names))
+    parsed = msgspec.convert(document, _Document)
+    unusual = {key: role for key, role in parsed.roles.items() if one_of(key, role, ROLES) != usual_role(key)}
+    options: dict[str, Any] = {name: document[name] for name in names if name in document}
+    options["rename"] = unusual | parsed.rename
+    formats = (parsed.formats,) if isinstance(parsed.formats, str) else parsed.formats
+    ignore = (parsed.ignore,) if isinstance(parsed.ignore, str) else parsed.ignore
+    if parsed.version == 1 and formats is not None:
+        # Version 1 listed only the formats that it had met. Archives and MATLAB files were among them, and these not.
+        ignore += (() if "archive" in formats else _ARCHIVES) + (() if "matlab" in formats else ("*.mat",))
+        formats += ("aloha", "dreamer", "mil", "robotwin", "world_models")
+    layouts = parsed.layout
+    if parsed.version == 1 and "time_major" in str(options.get("boundaries")):
+        layouts = tuple(structs.replace(layout, lists={}) for layout in layouts)  # it called such steps "episodes"
+    return Recipe(Options(**options), formats, ignore, parsed.roles, parsed.group, layouts)

@@ -1,47 +1,57 @@
-"""What a conversion tells its user: the guesses, what is left out, and the result."""
+"""What a conversion tells its user: the guesses, what is not stored, and the result."""
 
+import re
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from rolloutstore.errors import SourceError
+from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import READ_HINT
 from rolloutstore.ingest.recipe import Recipe
 from rolloutstore.text import counted, printable, size_text
 
-_MOST_LINES = 200
-_EXAMPLES = 8
+_COLUMN_LINES, _OTHER_LINES = 14, 6  # of a section, so that a report fits on a screen
+_EXAMPLES = 4
 
 
 class Problem(NamedTuple):
     text: str
-    is_damage: bool = True  # else the data is sound, and skipping it is bad advice
+    is_damage: bool = True  # otherwise the data is sound, and skipping it would be bad advice
 
 
 @dataclass
 class Notes:
+    """What reading found out besides the episodes. Dicts keep their lines in order, and each line once."""
+
     guesses: dict[str, None] = field(default_factory=dict)
-    doubts: dict[str, None] = field(default_factory=dict)
-    left_out: dict[str, bool] = field(default_factory=dict)  # with whether it is data that nobody asked to lose
-    skipped: list[str] = field(default_factory=list)
+    left_out: dict[str, bool] = field(default_factory=dict)  # with whether it is episode data that nobody asked to lose
+    attrs: dict[str, Any] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # which options or the recipe may name, besides the episodes' keys
+    files_used: int = 0  # of those that rows lead to by a path or a number
 
     def guess(self, text: str) -> None:
         self.guesses[text] = None
 
-    def leave_out(self, text: str, is_data: bool = True) -> None:
-        self.left_out[text] = is_data
+    def leave_out(self, what: str, why: str, *, is_data: bool = False) -> None:
+        self.left_out[f"{what}: {why}"] = is_data
 
-    def leave_files(self, names: list[str], why: str, is_data: bool = True) -> None:
-        if names:
-            more = f" and {len(names) - _EXAMPLES:,} more" if len(names) > _EXAMPLES else ""
-            self.leave_out(f"{', '.join(names[:_EXAMPLES])}{more}: {why}", is_data)
+    def add(self, other: "Notes", part_name: str) -> None:
+        self.guesses |= other.guesses
+        self.left_out |= other.left_out
+        self.names |= other.names
+        self.files_used += other.files_used
+        for key, value in other.attrs.items():
+            if self.attrs.setdefault(key, value) != value:
+                self.attrs[f"{part_name}#{key}"] = value
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `convert(dry_run=True)` returns. Counts are of what the run would add; `str()` gives the text."""
+    """What `convert(dry_run=True)` returns. The counts are of what the run would add, and `str()` gives the text."""
 
     episodes: int
     steps: int
@@ -53,29 +63,41 @@ class Report:
     skipped: list[str]
     source_bytes: int
     estimated_bytes: int | None
-    assumed: list[str]  # with no evidence
     recipe: Recipe
     cameras: list[str]  # what their codec loses or costs, and what else there is
+    assumed: list[str] = field(default_factory=list)  # always empty: what is not settled stops the conversion
 
     def __str__(self) -> str:
         lines = [f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')} to convert"]
-        width = max(map(len, [*self.columns, *self.per_episode]), default=0)
-        lines += section("Columns", [f"{name:{width}}  {kind}" for name, kind in self.columns.items()])
-        lines += section("Per episode", [f"{name:{width}}  {kind}" for name, kind in self.per_episode.items()])
-        lines += section("Guessed", [text for text in self.guesses if text not in self.assumed])
-        lines += section("Assumed, so please check", self.assumed) + section("Not stored", self.left_out)
+        lines += section("Columns", _by_kind(self.columns), _COLUMN_LINES)
+        lines += section("Per episode", _by_kind(self.per_episode))
+        lines += section("Guessed", self.guesses)
+        lines += section("Not stored", self.left_out)
         lines += section("Cameras", self.cameras)
-        lines += section("Skipped", self.skipped, most=len(self.skipped))
+        lines += section("Skipped", self.skipped, len(self.skipped))
         if self.estimated_bytes is not None:
-            lines += section("Recipe", str(self.recipe).splitlines())
             lines.append(f"Estimated size: {size_text(self.estimated_bytes)}, from {size_text(self.source_bytes)}")
         return "\n".join(lines)
 
 
-def section(title: str, items: list[str], most: int = _MOST_LINES) -> list[str]:
-    more = [f"  and {len(items) - most:,} more"] if len(items) > most else []
-    shown = (item.removesuffix(f"\n{READ_HINT}") for item in items[:most])
-    return [f"{title}:", *(f"  {printable(item)}".rstrip() for item in shown), *more] if items else []
+def _by_kind(columns: dict[str, str]) -> list[str]:
+    """A line for each dtype and shape."""
+    names = defaultdict(list)
+    for name, kind in columns.items():
+        names[kind].append(name)
+    width = max(map(len, names), default=0)
+    return [f"{kind:{width}}  {some(own, 8)}" for kind, own in names.items()]
+
+
+def some(names: list[str], most: int = _EXAMPLES) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def section(title: str, items: list[str], most: int = _OTHER_LINES) -> list[str]:
+    lines = [f"  {printable(item.removesuffix(READ_HINT).rstrip())}" for item in items[:most]]
+    if len(items) > most:
+        lines[-1] += f" (and {len(items) - most:,} more lines)"
+    return [f"{title}:", *lines] if lines else []
 
 
 def summary(episodes: int, steps: int, added: int, source_bytes: int, store_bytes: int) -> str:
@@ -93,19 +115,32 @@ def summary(episodes: int, steps: int, added: int, source_bytes: int, store_byte
 
 
 def listed(problems: list[str]) -> str:
-    shown = [printable(problem.removesuffix(f"\n{READ_HINT}")) for problem in problems[:_EXAMPLES]]
-    if len(problems) > _EXAMPLES:
-        shown.append(f"and {len(problems) - _EXAMPLES:,} more.")
-    return "\n".join([*shown, READ_HINT] if any(problem.endswith(READ_HINT) for problem in problems) else shown)
+    """Each problem begins with its place. Those that differ only in place and numbers are told once."""
+    alike = defaultdict(list)
+    for text in dict.fromkeys(problems):
+        cause = text.partition(": ")[2]
+        alike[re.sub(r"\d[\d,]*", "", cause)].append(text.removesuffix(READ_HINT).rstrip())
+    lines = []
+    for first, *others in list(alike.values())[:_EXAMPLES]:
+        lines.append(printable(first))
+        if others:
+            places = [text.partition(": ")[0] for text in others]
+            lines.append(printable(f"  The same goes for {some(places, 2)}."))
+    if len(alike) > _EXAMPLES:
+        lines.append(f"There are {len(alike) - _EXAMPLES:,} more kinds of problem.")
+    if any(text.endswith(READ_HINT) for text in problems):
+        lines.append(READ_HINT)
+    return "\n".join(lines)
 
 
 def refusal(problems: list[Problem], skipping: bool, has_good: bool = True) -> SourceError:
     text = listed([problem.text for problem in problems])
+    if not all(problem.is_damage for problem in problems):
+        return SourceError(text)
     if skipping:
         return SourceError(f"{text}\nWith these skipped, nothing is left to convert.")
-    if has_good and all(problem.is_damage for problem in problems):
-        return SourceError(f"{text}\nTo go on without what is bad, use --on-error skip (on_error='skip').")
-    return SourceError(text)
+    advice = f"\nTo go on without what is bad, use {option('on_error', 'skip')}." if has_good else ""
+    return SourceError(text + advice)
 
 
 class _Bar(tqdm):  # type: ignore[misc]

@@ -59,7 +59,7 @@ class LazyRows:
     `within(row, start, stop)`, where a file allows it, gives `array[row, start:stop]` without the rest of the row.
     """
 
-    __slots__ = ("_read", "dtype", "shape", "within")
+    __slots__ = ("_read", "dtype", "is_bgr", "shape", "within")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DTypeLike, read: _Read, within: _ReadWithin | None = None
@@ -67,6 +67,7 @@ class LazyRows:
         self.shape = tuple(map(int, shape))
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self._read, self.within = read, within
+        self.is_bgr = False  # a container sets this if its file says that red and blue are swapped
 
     @property
     def ndim(self) -> int:
@@ -104,6 +105,7 @@ class EncodedRows(LazyRows):
 
 
 Array = NDArray[Any] | LazyRows
+ARRAYS = (np.ndarray, LazyRows)
 
 
 def from_file(
@@ -123,11 +125,6 @@ def from_file(
 
 def row_bytes(array: Array) -> int:
     return math.prod(array.shape[1:]) * int(array.dtype.itemsize)
-
-
-def is_near(rows: int, steps: int) -> bool:
-    """Whether an array of `rows` was surely meant to have a row for each of `steps`."""
-    return abs(rows - steps) <= max(1, 0.3 * steps)
 
 
 def whole(array: Array) -> NDArray[Any]:
@@ -178,8 +175,8 @@ def joined(parts: Sequence[Array]) -> Array:
     starts = [0, *accumulate(map(len, parts))]
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        reached = range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
-        return np.concatenate([parts[at][max(0, start - starts[at]) : stop - starts[at]] for at in reached])
+        needed = range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
+        return np.concatenate([parts[at][max(0, start - starts[at]) : stop - starts[at]] for at in needed])
 
     return LazyRows((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read)
 
@@ -218,6 +215,21 @@ def reordered(array: Array, order: NDArray[np.int64], axes: int = 1) -> Array:
     return LazyRows(shape, array.dtype, read)
 
 
+def with_axes_swapped(array: Array) -> Array:
+    """`array.swapaxes(0, 1)`, still unread."""
+    if not isinstance(array, LazyRows):
+        return array.swapaxes(0, 1)
+    inner, outer = array.shape[:2]
+    order = np.arange(inner * outer).reshape(inner, outer).T.ravel()
+    rows = reordered(array, order, axes=2)
+    return LazyRows(
+        (outer, inner, *array.shape[2:]),
+        array.dtype,
+        lambda start, stop: rows[start * inner : stop * inner].reshape(stop - start, inner, *array.shape[2:]),
+        lambda row, start, stop: rows[row * inner + start : row * inner + stop],
+    )
+
+
 def by_chunks(array: LazyRows, chunk_rows: int) -> LazyRows:
     """The same rows, fetched in whole chunks of the file, so that each of those is decoded once."""
     if chunk_rows < 2 or chunk_rows * row_bytes(array) > _MAX_CHUNK_BYTES:
@@ -233,17 +245,17 @@ def read_ahead(array: Array) -> Array:
     return _cached(array, lambda start, stop: max(stop, start + step))
 
 
-def _cached(array: LazyRows, reach: Callable[[int, int], int]) -> LazyRows:
-    """`reach(start, stop)` says how far to read when those rows are missing."""
+def _cached(array: LazyRows, read_until: Callable[[int, int], int]) -> LazyRows:
+    """`read_until(start, stop)` says how far to read when those rows are missing."""
     first, held = 0, array[0:0]
 
     def read(start: int, stop: int) -> NDArray[Any]:
         nonlocal first, held
         end = first + len(held)
         if not first <= start < end:
-            first, held = start, array[start : reach(start, stop)]
+            first, held = start, array[start : read_until(start, stop)]
         elif stop > end:  # never step back: a compressed stream would have to start again
-            first, held = start, np.concatenate([held[start - first :], array[end : reach(end, stop)]])
+            first, held = start, np.concatenate([held[start - first :], array[end : read_until(end, stop)]])
         rows = held[start - first : stop - first]
         if start and stop == len(array) and held.nbytes > BLOCK_BYTES // 4:
             held = array[0:0]  # a file may have thousands of arrays

@@ -1,224 +1,134 @@
-"""A source as a conversion sees it: units of files, and one reading of a unit under the recipe."""
+"""A source as the run sees it: its parts, and the reader in `converters/` that finds and reads them."""
 
-import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
-from rolloutstore.errors import SourceError
-from rolloutstore.ingest.limits import Budget
-from rolloutstore.ingest.names import find_roles
+from rolloutstore.errors import PathNotFoundError, SourceError, UnsupportedFormatError
 from rolloutstore.ingest.options import Options
-from rolloutstore.ingest.protocol import Attribute, Container, FileFormat, FolderFormat, SourceEpisode
-from rolloutstore.ingest.recipe import Answers, Question, Recipe
-from rolloutstore.ingest.rows import Array, blaming
+from rolloutstore.ingest.protocol import Part, SourceEpisode, is_store
+from rolloutstore.ingest.recipe import Layout, Recipe
+from rolloutstore.ingest.report import Notes
+from rolloutstore.ingest.rows import blaming
+from rolloutstore.remote.url import is_url, place_of
 
-_T = TypeVar("_T")
-_LFS_POINTER = b"version https://git-lfs"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextContainer:
-    """A kind of file whose reading takes guesses, which go into the recipe."""
-
-    read: "Callable[[Path, Reading], Any]"
-    suffixes: tuple[str, ...]
-    markers: tuple[str, ...] = ()
-
-
-class Converters(NamedTuple):
-    layout: "Layout"
-    containers: tuple[Container | TextContainer, ...]
-    formats: tuple[FileFormat | FolderFormat, ...]
+GROUP, BUILT_IN = "rolloutstore.converters", "rolloutstore"
 
 
 @dataclass(frozen=True)
 class Source:
-    """The folder that names are relative to, and how to read what is in it."""
+    """Where a source's files are, and how to read them. It pickles small, to travel to the workers."""
 
-    root: Path
+    root: Path  # the names of files and parts are relative to this folder
     recipe: Recipe
-    converters: Callable[[], Converters]  # a function, so that each worker loads its own
     read: Callable[[Path], Any] | None = None  # the user's function
+    elsewhere: Mapping[str, Path] = field(default_factory=dict)  # unpacked archives and `frames`, by their names
+    is_one_file: bool = False  # then `root` is only the folder that it is in
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # what a worker has cached is good for one run
 
     @property
     def options(self) -> Options:
         return self.recipe.options
 
-    def formats(self, kind: type[_T]) -> list[_T]:
-        return [each for each in self.converters().formats if self.recipe.allows(each.name) and isinstance(each, kind)]
+    def path_of(self, name: str) -> Path:
+        folder = name if self.elsewhere else ""
+        while folder and folder not in self.elsewhere:
+            folder = folder.rpartition("/")[0]
+        return self.elsewhere[folder] / name[len(folder) + 1 :] if folder else self.root / name
 
-    def container_for(self, name: str) -> Container | TextContainer | None:
-        """The container with the longest suffix that ends `name`; the last registered wins a tie."""
-        folded, containers = name.lower(), self.converters().containers
-        matches = [
-            (len(suffix), position)
-            for position, container in enumerate(containers)
-            for suffix in container.suffixes
-            if folded.endswith(suffix.lower())
-        ]
-        return containers[max(matches)[1]] if matches else None
+    def place(self, name: str, label: str = "") -> str:
+        """How a message names a part, or an episode of it."""
+        return f"{self.root / name}, episode {label}" if label else str(self.root / name)
 
-    def folder_container(self, folder: Path) -> Container | TextContainer | None:
-        marked = (c for c in self.converters().containers if any((folder / m).is_file() for m in c.markers))
-        return next(marked, None)
-
-
-def check_file_present(path: Path) -> None:
-    with path.open("rb") as file:
-        check_present(file.read(len(_LFS_POINTER)))
+    def fingerprint(self, part: Part) -> str:
+        """Changes when one of the part's files does. It reads none of them, so it also changes when they are copied."""
+        digest = hashlib.blake2b(digest_size=8)
+        for path in (file for name in part.files for file in files_under(self.path_of(name))):
+            with blaming(path):
+                status = path.stat()
+            digest.update(f"{path.name!r} {status.st_size} {status.st_mtime_ns}\n".encode(errors="replace"))
+        return digest.hexdigest()
 
 
-def check_present(start: bytes) -> None:
-    """`start` is how a file begins."""
-    if not start:
-        raise SourceError("the file is empty (0 bytes).")
-    if start.startswith(_LFS_POINTER):
-        raise SourceError("it is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
-
-
-class Vote(NamedTuple):
-    question: Question
-    answer: str  # as JSON
-    has_evidence: bool
-
-
-@dataclass
-class Reading:
-    """One pass over one unit, which collects what the recipe and the report should say about it."""
-
-    source: Source
-    answers: Answers = field(default_factory=dict)
-    name: str = ""  # the unit's
-    votes: Counter[Vote] = field(default_factory=Counter)
-    outlines: set[str] = field(default_factory=set)  # of the files read: alike files get the same answers
-    formats: set[str] = field(default_factory=set)
-    budget: Budget = field(default_factory=Budget)
-    guesses: dict[str, None] = field(default_factory=dict)
-    doubts: dict[str, None] = field(default_factory=dict)
-    left_out: dict[str, bool] = field(default_factory=dict)  # with whether it is data that nobody asked to lose
-    described: dict[str, Array] = field(default_factory=dict)  # the attributes of a whole file of episodes
-    attrs: dict[str, Any] = field(default_factory=dict)  # the same, where they are JSON already
-    used: set[str] = field(default_factory=set)  # the loose frames that found rows, and what a format accounts for
-    dropped: set[str] = field(default_factory=set)  # the groups of episodes that `drop` named
-    cut_by: set[str] = field(default_factory=set)  # the marks that cut episodes, and so cannot audit them
-    pictures: bool = False  # whether `resize` or `gray` found a column
-    is_stated: bool = False  # whether a named format gave the episodes
-    is_export: bool = False  # then they are complete as they are: text that looks like paths stays text
-    _scope: Question = ()
-
-    @property
-    def options(self) -> Options:
-        return self.source.options
-
-    def load(self, path: Path, *, suffix: str = "", part: str = "") -> Any:
-        """A file's content. `suffix` says what it is read as, and `part` tells it from the unit's other files."""
-        with blaming(path):
-            if path.is_dir():
-                container = self.source.folder_container(path)
-                self.budget.stored += sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-            else:
-                container = self.source.container_for(suffix or path.name)
-                self.budget.stored += path.stat().st_size
-                check_file_present(path)
-            if container is None:
-                raise SourceError("no converter reads this kind of file.")
-            if isinstance(container, Container):
-                return container.read(path)
-            self._scope = ("parts", part) if part else ()
-            try:
-                return container.read(path, self)
-            finally:
-                self._scope = ()
-
-    def decide(self, question: str | Question, infer: Callable[[], _T | None], default: _T) -> _T:
-        """The recipe's answer. Where it has none yet, `infer` gives the evidence, or None if there is none."""
-        question = self._scope + ((question,) if isinstance(question, str) else question)
-        if question in self.answers:
-            recorded: _T = self.answers[question]
-            return recorded
-        found = infer()
-        answer = default if found is None else found
-        self.votes[Vote(question, json.dumps(answer), found is not None)] += 1
-        return answer
-
-    def guess(self, text: str) -> None:
-        self.guesses[text] = None
-
-    def doubt(self, text: str) -> None:
-        """An assumption that nothing bears out. The text names the option that changes it."""
-        self.doubts[text] = None
-
-    def leave_out(self, what: str, why: str, *, is_data: bool = True) -> None:
-        self.left_out[f"{what}: {why}"] = is_data
-
-    @contextmanager
-    def describing(self) -> Iterator[dict[str, Array]]:
-        """Collects the attributes of one part of a file, which are not those of the whole store."""
-        outer, self.described = self.described, {}
-        try:
-            yield self.described
-        finally:
-            self.described = outer
-
-    def kept_roles(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """`roles`, less the keys that `drop` names."""
-        return {key: role for key, role in self.roles(values).items() if not self.options.drops(key, role)}
-
-    def roles(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """The usual meaning of each key that has one, among those that could be step columns."""
-        keys = [
-            key
-            for key, value in values.items()
-            if key not in self.options.per_episode
-            and not isinstance(value, Attribute)
-            and getattr(value, "shape", None) != ()
-        ]
-        return find_roles(keys, self.options.rename)
-
-
-class Unit(Protocol):
-    """Files that are read together. It pickles small, to travel to a worker."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def incidental(self) -> bool:
-        """Whether it is of a kind that often just lies beside the data, as logs and plots do."""
-
-    def files(self, source: Source) -> list[Path]: ...
-
-    def episodes(self, reading: Reading) -> list[SourceEpisode]: ...
+def files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith((".DS_", "._")))
 
 
 @dataclass
 class Listing:
-    """A source's units in natural order, and what else is there."""
-
-    units: Sequence[Unit]
+    source: Source  # its recipe now says which files are read together
+    parts: list[Part]  # in natural order
     size: int
-    guesses: list[str] = field(default_factory=list)
-    ignored: dict[str, int] = field(default_factory=dict)  # with their sizes
-    loose: list[str] = field(default_factory=list)  # frames that belong to no unit until its rows name them
-    formats: set[str] = field(default_factory=set)
-    doubts: dict[str, None] = field(default_factory=dict)
-    left_out: dict[str, bool] = field(default_factory=dict)
-    attrs: dict[str, Any] = field(default_factory=dict)
+    notes: Notes
+    rest: Any  # the files that are in no part, which `check_nothing_is_lost` accounts for
+
+
+class Examined(NamedTuple):
+    episodes: list[SourceEpisode]
+    layout: Layout
+    notes: Notes
+    digests: list[bytes]  # of the episodes' numbers, which show copies
+
+
+class Reader(Protocol):
+    """The functions of `converters/reader.py`, which documents them."""
+
+    def list_parts(self, source: Source, destination: Path, cleanup: ExitStack, scratch: Path | None) -> Listing: ...
+
+    def guess_layouts(
+        self, source: Source, samples: Sequence[tuple[Part, Layout]], known: Mapping[str, Layout]
+    ) -> dict[str, Layout]: ...
+
+    def examine(self, source: Source, part: Part, given: Layout, known: Mapping[str, Layout]) -> Examined: ...
+
+    def read(self, source: Source, part: Part) -> list[SourceEpisode]: ...
+
+    def check_nothing_is_lost(
+        self, listing: Listing, lengths: Sequence[int], digests: Sequence[tuple[str, bytes]], notes: Notes
+    ) -> list[str]: ...
+
+    def forget_files(self) -> None: ...
+
+
+@cache
+def reader() -> Reader:
+    for point in entry_points(group=GROUP, name=BUILT_IN):
+        found: Reader = point.load()
+        return found
+    raise UnsupportedFormatError("The converters are not registered. Install rolloutstore with pip to register them.")
+
+
+def source_path(src: str | os.PathLike[str]) -> Path:
+    """Absolute, with links kept, since the name of a link tells the format."""
+    if is_url(src):
+        raise SourceError(f"{str(place_of(src))!r} is a URL. Convert a local copy, or open a store there with rs.open.")
+    path = Path(os.path.abspath(Path(src).expanduser()))
+    if not path.exists():
+        raise PathNotFoundError(f"There is no source at {str(path)!r}. Check the path.")
+    if is_store(path):
+        raise SourceError(f"{path} is a store already. Open it with rs.open, or copy it with `rolloutstore merge`.")
+    return path
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The built-in way from a path to episodes.
+class Lister:
+    """Lists the source at `path` under any recipe. What it unpacks and caches lasts until `cleanup` closes."""
 
-    `find(source, start, destination, scratch)` lists the units, passing over the destination. `scratch()` gives a
-    folder that lasts as long as the run. `audit(episodes, reading)` raises where evidence contradicts the cuts,
-    and returns a digest of each episode that has telling rows.
-    """
+    path: Path
+    destination: Path
+    cleanup: ExitStack
+    read: Callable[[Path], Any] | None = None
+    scratch: Path | None = None  # where to unpack, if workers on other machines must see it
 
-    find: Callable[[Source, Path, Path, Callable[[], Path]], Listing]
-    audit: Callable[[list[SourceEpisode], Reading], list[bytes]]
-    formats: tuple[FileFormat | FolderFormat, ...]
+    def __call__(self, recipe: Recipe) -> Listing:
+        self.cleanup.callback(reader().forget_files)
+        return reader().list_parts(Source(self.path, recipe, self.read), self.destination, self.cleanup, self.scratch)

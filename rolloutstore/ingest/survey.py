@@ -1,196 +1,180 @@
-"""The first pass: learns the shape of every episode, mostly from headers, before anything is written."""
+"""The first pass over a source. It settles the recipe and learns every episode's shapes, before anything is written."""
 
-import hashlib
-import json
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutstore.errors import SourceError
+from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.schema import MAX_AXES, MAX_ROW_BYTES
 from rolloutstore.ingest.pictures import with_pictures_changed
-from rolloutstore.ingest.protocol import (
-    READ_HINT,
-    Attribute,
-    NotRolloutsError,
-    SourceEpisode,
-    UnsettledError,
-    Unstorable,
-)
-from rolloutstore.ingest.recipe import Answers
-from rolloutstore.ingest.report import Problem
-from rolloutstore.ingest.rows import blaming, row_bytes, whole
-from rolloutstore.ingest.source import Reading, Source, Unit, Vote
+from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
+from rolloutstore.ingest.recipe import Layout
+from rolloutstore.ingest.report import Notes, Problem, progress_bar
+from rolloutstore.ingest.rows import EncodedRows, row_bytes
+from rolloutstore.ingest.source import Listing, Source, reader
 from rolloutstore.media.rows import encoded_of
+from rolloutstore.workers import Workers
 
 TEXT, LOOSE_JPEG = "text", "jpeg files"
-_MAX_ATTRIBUTE_ITEMS = 1024
+_SAMPLES, _SAMPLE_BYTES = 8, 256 << 20
 
 
 class Field(NamedTuple):
     """What one episode has under one key."""
 
-    key: str
     dtype: str = ""
     shape: tuple[int, ...] = ()
     history: int = 0
-    described: bool = False  # it is per-episode, whatever its shape
-    fault: str = ""  # why it cannot be stored
-    is_unreadable: bool = False
-    may_be_final: bool = False  # whatever its role
+    is_value: bool = False  # it is a per-episode value, whatever its shape
+    is_frames: bool = False  # it is a step column, however many rows it has
     encoding: str = ""  # "video", "jpeg" or LOOSE_JPEG, if a store could keep its bytes
+    fault: Unstorable | None = None
 
 
-class Signature(NamedTuple):
-    """All that the plan needs to know of an episode. Most episodes share theirs with others."""
+class Shapes(NamedTuple):
+    """All that planning needs to know of an episode. Most episodes share theirs with others."""
 
     length: int
-    fields: tuple[Field, ...]
+    items: tuple[tuple[str, Field], ...]
     alignment: str | None
     keeps_names: bool
+    is_exact: bool
 
-
-class Remarks(NamedTuple):
-    """What the report should say of a unit. Most units share theirs with others."""
-
-    guesses: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    left_out: tuple[tuple[str, bool], ...] = ()
-    attrs: str = "{}"  # as JSON
-    pictures: bool = False
-    formats: tuple[str, ...] = ()
-    dropped: tuple[str, ...] = ()
-    cut_by: tuple[str, ...] = ()
-    is_stated: bool = False  # a named format gave the episodes
+    @property
+    def fields(self) -> dict[str, Field]:
+        return dict(self.items)
 
 
 @dataclass(slots=True)
-class Surveyed:
-    stamp: str = ""
-    signatures: Sequence[Signature] = ()
+class SurveyedPart:
+    part: Part
+    layout: Layout
+    fingerprint: str = ""
+    episodes: Sequence[Shapes] = ()
     labels: Sequence[str] = ()
-    remarks: Remarks = field(default_factory=Remarks)
-    used: Sequence[str] = ()
     digests: Sequence[bytes] = ()
-    outline: str = ""
-    votes: tuple[tuple[Vote, int], ...] = ()
+    notes: Notes | None = None
     problem: Problem | None = None
-    is_foreign: bool = False  # the problem is only that it holds something else
 
 
-def read_unit(unit: Unit, source: Source) -> list[SourceEpisode]:
-    """As the recipe says."""
-    return _read(unit, Reading(source, source.recipe.answers(unit.name), unit.name))
+@dataclass
+class Survey:
+    source: Source  # its recipe now has a layout for every part
+    notes: Notes
+    layouts: dict[str, Layout]  # by the structure of their files, for the files that a later run finds
+    parts: list[SurveyedPart] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
-def _read(unit: Unit, reading: Reading, digests: list[bytes] | None = None) -> list[SourceEpisode]:
-    """Given `digests`, it audits the episodes too."""
-    episodes = unit.episodes(reading)
-    with blaming(reading.source.root / unit.name):
-        if not any(episode.length for episode in episodes):
-            raise SourceError("it is empty: it holds no steps.")
-        if digests is not None:
-            digests += reading.source.converters().layout.audit(episodes, reading)
-        return [with_pictures_changed(episode, reading) for episode in episodes]
+class Earlier(NamedTuple):
+    """What earlier runs over this source have settled."""
+
+    parts: Sequence[str] = ()
+    layouts: Mapping[str, Layout] = {}
+    is_recipe_given: bool = False
 
 
-def stamp_of(unit: Unit, source: Source) -> str:
-    """Changes when any of the unit's files does. It is cheap, so it also changes when they are copied."""
-    digest = hashlib.blake2b(digest_size=8)
-    for path in unit.files(source):
-        with blaming(path):
-            status = path.stat()
-        digest.update(f"{path.name!r} {status.st_size} {status.st_mtime_ns}\n".encode(errors="replace"))
-    return digest.hexdigest()
+def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Workers, progress: bool) -> Survey:
+    source, known = listing.source, set(earlier.parts)
+    recipe = source.recipe
+    # A recipe that was guessed says nothing of a new kind of file, so new parts go by their structure instead.
+    given = {p.name: recipe.layout_of(p.name) for p in parts if earlier.is_recipe_given or p.name in known}
+    jobs = [(part, given.get(part.name) or Layout()) for part in parts]
+    found = Survey(source, listing.notes, reader().guess_layouts(source, _samples(source, jobs), earlier.layouts))
+    layouts = {name: recipe.layout_of(name) for name in earlier.parts}
+    shared: dict[Any, Any] = {}  # equal findings are kept once, however many files there are
+    with (
+        workers.results(_survey_parts, [(source, found.layouts, batch) for batch in workers.batches(jobs)]) as results,
+        progress_bar("Looking", len(jobs), "file", progress) as bar,
+    ):
+        for surveyed in (surveyed for batch in results for surveyed in batch):
+            surveyed.episodes = tuple(shared.setdefault(shapes, shapes) for shapes in surveyed.episodes)
+            layouts[surveyed.part.name] = surveyed.layout = shared.setdefault(repr(surveyed.layout), surveyed.layout)
+            found.notes.add(surveyed.notes or Notes(), surveyed.part.name)
+            surveyed.notes = None
+            if surveyed.problem:
+                found.problems.append(surveyed.problem)
+            else:
+                found.parts.append(surveyed)
+            bar.update()
+    found.source = replace(source, recipe=recipe.with_layouts(layouts))
+    if found.parts and not any(not problem.is_damage for problem in found.problems):
+        _check_whole_source(listing, found, earlier)
+    return found
+
+
+def _samples(source: Source, jobs: list[tuple[Part, Layout]]) -> list[tuple[Part, Layout]]:
+    """Spread evenly over the source, and few enough to hold in memory."""
+    samples, size = list[tuple[Part, Layout]](), 0
+    for at in np.unique(np.linspace(0, len(jobs) - 1, min(len(jobs), _SAMPLES)).astype(int)):
+        with suppress(OSError):  # examining the part reports it
+            size += sum(os.path.getsize(source.path_of(name)) for name in jobs[at][0].files)
+        if samples and size > _SAMPLE_BYTES:
+            break
+        samples.append(jobs[at])
+    return samples
+
+
+def _check_whole_source(listing: Listing, found: Survey, earlier: Earlier) -> None:
+    lengths = [shapes.length for surveyed in found.parts for shapes in surveyed.episodes]
+    digests = [(surveyed.part.name, digest) for surveyed in found.parts for digest in surveyed.digests]
+    is_all = len(found.parts) == len(listing.parts)
+    texts = reader().check_nothing_is_lost(listing, lengths if is_all else [], digests, found.notes)
+    found.problems += [Problem(text, is_damage=False) for text in texts]
+    if earlier.is_recipe_given and not earlier.parts and is_all:
+        # A mark that a file lacks is passed over, so a misspelt one would cut nothing.
+        marks = {key for surveyed in found.parts for key in surveyed.layout.marks or ()}
+        if missing := marks - found.notes.names:
+            raise ArgumentError(f"The recipe cuts episodes by {min(missing)!r}, which no file has to cut by.")
+
+
+def _survey_parts(source: Source, known: Mapping[str, Layout], jobs: list[tuple[Part, Layout]]) -> list[SurveyedPart]:
+    return [_survey_part(source, part, given, known) for part, given in jobs]
+
+
+def _survey_part(source: Source, part: Part, given: Layout, known: Mapping[str, Layout]) -> SurveyedPart:
+    try:
+        fingerprint = source.fingerprint(part)
+        episodes, layout, notes, digests = reader().examine(source, part, given, known)
+    except SourceError as error:
+        is_sound = any(isinstance(each, UnsettledError) for each in (error, error.__cause__))
+        return SurveyedPart(part, given, problem=Problem(str(error), is_damage=not is_sound))
+    shared: dict[Shapes, Shapes] = {}
+    shapes = (shapes_of(with_pictures_changed(episode, source.options, notes)) for episode in episodes)
+    found = tuple(shared.setdefault(each, each) for each in shapes)
+    return SurveyedPart(part, layout, fingerprint, found, [episode.label for episode in episodes], digests, notes)
+
+
+def read_part(source: Source, part: Part) -> list[SourceEpisode]:
+    """As the recipe says, with no guess."""
+    return [with_pictures_changed(episode, source.options, Notes()) for episode in reader().read(source, part)]
+
+
+def shapes_of(episode: SourceEpisode) -> Shapes:
+    items = tuple((key, _field(value, len(episode.history.get(key, ())))) for key, value in episode.values.items())
+    return Shapes(episode.length, items, episode.alignment, episode.keeps_names, episode.is_exact)
+
+
+def _field(value: Any, history: int) -> Field:
+    is_value = isinstance(value, Attribute)
+    array = value.value if is_value else value
+    if isinstance(array, Unstorable):
+        return Field(fault=array)
+    if 0 in array.shape:
+        return Field(fault=EMPTY)
+    if row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
+        return Field(fault=Unstorable(f"a row of {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"))
+    encoded, encoding = encoded_of(array), ""
+    if encoded is not None and encoded.can_keep:
+        encoding = LOOSE_JPEG if encoded.is_loose else encoded.codec
+    return Field(_dtype_name(array.dtype), array.shape, history, is_value, isinstance(array, EncodedRows), encoding)
 
 
 @lru_cache(maxsize=64)  # NumPy works the name out each time, and this runs for every column of every episode
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     return TEXT if dtype.hasobject else dtype.name
-
-
-def _encoding(array: object) -> str:
-    encoded = encoded_of(array)
-    return "" if encoded is None or not encoded.can_keep else LOOSE_JPEG if encoded.is_loose else encoded.codec
-
-
-def signature_of(episode: SourceEpisode) -> Signature:
-    fields = []
-    for key, value in episode.values.items():
-        array = value.value if isinstance(value, Attribute) else value
-        if isinstance(array, Unstorable):
-            fields.append(Field(key, fault=array.reason, is_unreadable=array.is_unreadable))
-            continue
-        dtype = _dtype_name(array.dtype)
-        history = len(episode.history[key]) if key in episode.history else 0
-        fault = ""
-        if 0 in array.shape[1:] or (array.shape == (0,) and array is not value):
-            fault = "it is empty"
-        elif row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
-            fault = f"one row of shape {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"
-        fields.append(
-            Field(
-                key,
-                dtype,
-                tuple(array.shape),
-                history,
-                array is not value,
-                fault,
-                False,
-                episode.any_final_row,
-                _encoding(array),
-            )
-        )
-    return Signature(episode.length, tuple(fields), episode.alignment, episode.keeps_names)
-
-
-def survey(source: Source, jobs: Sequence[tuple[Unit, Answers]]) -> list[Surveyed]:
-    return [_survey(unit, Reading(source, answers, unit.name)) for unit, answers in jobs]
-
-
-def _survey(unit: Unit, reading: Reading) -> Surveyed:
-    found, digests = Surveyed(), list[bytes]()
-    try:
-        found.stamp = stamp_of(unit, reading.source)
-        episodes = _read(unit, reading, digests)
-        attrs = json.dumps(_attrs(reading))
-    except SourceError as error:
-        found.is_foreign = isinstance(error.__cause__, NotRolloutsError)
-        text = f"{error}\n{READ_HINT}" if found.is_foreign and not reading.source.read else str(error)
-        found.problem, attrs = Problem(text, not isinstance(error.__cause__, UnsettledError)), "{}"
-    else:
-        shared: dict[Signature, Signature] = {}
-        found.signatures = tuple(shared.setdefault(each, each) for each in map(signature_of, episodes))
-        found.labels, found.digests = tuple(episode.label for episode in episodes), digests
-        found.used = tuple(reading.used)
-    found.votes = tuple(reading.votes.items())
-    if reading.outlines:
-        found.outline = hashlib.blake2b(ascii(sorted(reading.outlines)).encode(), digest_size=6).hexdigest()
-    found.remarks = Remarks(
-        guesses=tuple(reading.guesses),
-        doubts=tuple(reading.doubts),
-        left_out=tuple(reading.left_out.items()),
-        attrs=attrs,
-        pictures=reading.pictures,
-        formats=tuple(sorted(reading.formats)),
-        dropped=tuple(sorted(reading.dropped)),
-        cut_by=tuple(sorted(reading.cut_by)),
-        is_stated=reading.is_stated,
-    )
-    return found
-
-
-def _attrs(reading: Reading) -> dict[str, Any]:
-    attrs = dict(reading.attrs)
-    for key, value in reading.described.items():
-        if math.prod(value.shape) > _MAX_ATTRIBUTE_ITEMS:
-            reading.leave_out(repr(key), "it is too large for an attribute of the store")
-        elif value.dtype.kind == "f" and not np.isfinite(whole(value)).all():
-            attrs[key] = str(whole(value).tolist())  # JSON has no NaN or infinity
-        else:
-            attrs[key] = whole(value).tolist()
-    return attrs

@@ -53,18 +53,18 @@ class _Packets:
         return data
 
 
-def open_video(source: str | os.PathLike[str] | bytes) -> VideoRows:
+def open_video(source: str | os.PathLike[str] | bytes, track: int = 0) -> VideoRows:
     """Every frame that a player shows, in that order. The last few files are remembered."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).absolute()
         status = path.stat()
-        return _open_file(path, (status.st_size, status.st_mtime_ns, status.st_ino))
-    return _open(partial(io.BytesIO, bytes(source)))
+        return _open_file(path, track, (status.st_size, status.st_mtime_ns, status.st_ino))
+    return _open(partial(io.BytesIO, bytes(source)), track)
 
 
 @lru_cache(16)
-def _open_file(path: Path, version: object) -> VideoRows:
-    return _open(lambda: path.open("rb", buffering=0))
+def _open_file(path: Path, track: int, version: object) -> VideoRows:
+    return _open(lambda: path.open("rb", buffering=0), track)
 
 
 @contextmanager
@@ -82,10 +82,10 @@ def demuxing(file: BinaryIO, track: int = 0, **options: str) -> Iterator[tuple[A
         raise MediaError(f"it is no whole mp4, mkv, webm or avi video ({error.strerror})") from None
 
 
-def _open(opener: Callable[[], BinaryIO]) -> VideoRows:
+def _open(opener: Callable[[], BinaryIO], number: int) -> VideoRows:
     stamps: list[float] = []
     packets, keys, is_shown, is_delayed = _Packets(opener), [], [], False
-    with opener() as file, opener() as second, demuxing(file) as (video, found):
+    with opener() as file, opener() as second, demuxing(file, number) as (video, found):
         for packet in found:
             if packet.is_corrupt:
                 raise MediaError(f"the video is cut off or damaged after {len(stamps)} frames")

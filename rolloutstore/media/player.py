@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,28 @@ from rolloutstore.media.demux import demuxing
 from rolloutstore.media.rows import MediaError
 from rolloutstore.media.track import MP4_FORMATS
 
+_MATROSKA, _MATROSKA_SEGMENT = b"\x1aE\xdf\xa3", b"\x18S\x80g"
+_COVER_PICTURE = 0x400  # among a stream's dispositions
+
 
 class FirstPicture(NamedTuple):
     shape: tuple[int, ...]
     can_keep: bool  # whether a store, which decodes packets to upright 8-bit RGB, would show the same
 
 
+def tracks_of(source: Path | bytes) -> tuple[dict[int, str], bool]:
+    """The title or number of each video track, and whether there is sound too."""
+    with _opened(source) as file, demuxing(file) as (first, _):
+        streams = first.container.streams
+        shown = {at: each for at, each in enumerate(streams.video) if not int(each.disposition.value) & _COVER_PICTURE}
+        titles = {at: each.metadata.get("title", "").lower() for at, each in shown.items()}
+        if len(set(titles.values()) - {""}) < len(titles):
+            titles = {at: str(at) for at in titles}
+        return titles, bool(streams.audio)
+
+
 def first_picture(source: Path | bytes, track: int = 0) -> FirstPicture:
+    _check_whole(source)
     for video, frame in _frames(source, track):
         is_plain = _pixel_format(frame) == "rgb24" and _turn(frame) == _UPRIGHT
         can_keep = is_plain and video.codec_context.codec.canonical_name in MP4_FORMATS
@@ -65,10 +80,46 @@ class PlayedVideo:
         return out
 
 
+def _opened(source: Path | bytes) -> BinaryIO:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def _check_whole(source: Path | bytes) -> None:
+    """FFmpeg plays a file that is cut off between two frames as a shorter one. Its outer blocks state their sizes."""
+    with _opened(source) as file:
+        size, end = file.seek(0, io.SEEK_END), 0
+        file.seek(0)
+        start = file.read(4)
+        block_bytes = {b"RIFF": _avi_block, _MATROSKA: _matroska_block}.get(start, _mp4_block)
+        while end + 8 <= size and file.seek(end) == end and (block := block_bytes(file.read(16))):
+            end += block
+    if end > size + 1:  # an AVI block may lack its byte of padding
+        raise MediaError(f"the video is cut off: it has {size:,} of {end:,} bytes")
+
+
+def _mp4_block(header: bytes) -> int:
+    """The bytes of the block that begins so, or 0 if it does not say. So for the next two."""
+    size = int.from_bytes(header[:4], "big")
+    return 0 if not header[4:8].isalnum() else int.from_bytes(header[8:16], "big") if size == 1 else size
+
+
+def _avi_block(header: bytes) -> int:
+    size = int.from_bytes(header[4:8], "little")
+    return 8 + size + size % 2 if header.startswith(b"RIFF") and 0 < size < 0xFFFFFFFF else 0
+
+
+def _matroska_block(header: bytes) -> int:
+    if not header.startswith((_MATROSKA, _MATROSKA_SEGMENT)):
+        return 0
+    width = 9 - header[4].bit_length()
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(header[4 : 4 + width], "big") & unknown
+    return 0 if size == unknown else 4 + width + size
+
+
 def _frames(source: Path | bytes, track: int) -> Iterator[tuple[Any, Any]]:
     """Each of PyAV's frames, with its stream."""
-    file = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
-    with file, demuxing(file, track) as (video, packets):
+    with _opened(source) as file, demuxing(file, track) as (video, packets):
         video.codec_context.thread_count = 1
         has_begun = False
         for number, packet in enumerate(packets):

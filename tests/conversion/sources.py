@@ -1,6 +1,8 @@
 """Small sources and their truth, for the conversion tests."""
 
 import csv
+import gzip
+import json
 import pickle
 import tempfile
 from pathlib import Path
@@ -114,12 +116,19 @@ def convert_losing(source, *words, **options):
     return store
 
 
+def convert_listing(source, *words, **options):
+    """Expects the report to list files or keys that are no episode data."""
+    listed = " ".join(convert(source, **options, dry_run=True).left_out)
+    assert all(word in listed for word in words), listed
+    return convert(source, **options)
+
+
 def refusal(source, *words, error=rs.SourceError, **options):
     with pytest.raises(error) as caught:
         convert(source, **options)
     message = str(caught.value).replace(str(Path(source).parent), "")
     for word in words:
-        assert word in message
+        assert word in message, message
     return message
 
 
@@ -139,3 +148,14 @@ def content(folder):
 def segment_bytes(store):
     """Every data file in order, without the folders' names, which count commits."""
     return [(Path(name).parts[1:], data) for name, data in sorted(content(store.path / "segments").items())]
+
+
+def walk(steps, width, seed):
+    """Numbers that move a little at each step, from a start of their own."""
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=width) * 3 + np.cumsum(rng.normal(size=(steps, width)) * 0.05, 0)
+
+
+def save_json(path, value):
+    data = json.dumps(value, default=np.ndarray.tolist).encode()
+    made(path).write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)

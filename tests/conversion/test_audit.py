@@ -32,14 +32,14 @@ IN_TURN = [episode for lane in LANES for episode in lane]
 
 def test_observations_that_break_off_inside_an_episode_are_refused(src):
     save_pickle(src / "a.pkl", only([joined(EPISODES[:2]), *EPISODES[2:]], "obs", "next_obs", "action"))
-    assert "skip" not in refusal(src, "step 9 of episode 0", "`boundaries` to 'next_obs'")
+    assert "skip" not in refusal(src, "step 9 of episode 0", "--boundaries next_obs")
     assert_holds(convert(src, boundaries="next_obs"), only(EPISODES, "obs"))
     assert [*map(len, convert(src, boundaries="file"))] == [23, 11, 8]
 
 
 def test_two_marks_that_agree_against_the_cuts_are_refused(src):
     flat = joined([e | {"t": np.arange(len(e["obs"]))} for e in only(EPISODES, "obs", "action", "done")])
-    refusal(npz(src, **flat, episode_ends=[23, 42]), "'t' and 'done'", "step 9")
+    refusal(npz(src, **flat, episode_ends=[23, 42]), "'done'", "step 9")
     assert_holds(convert(src, boundaries="t"), only(EPISODES, "obs"))
 
 
@@ -122,7 +122,7 @@ def test_a_long_tail_of_zeros_is_no_data(src):
 
     assert_holds(convert(npz(src, **with_zeros(joined(EPISODES)))), EPISODES)
     listed = save_pickle(src / "listed.pkl", [with_zeros(episode) for episode in only(EPISODES, "obs", "action")])
-    refusal(listed, "20 rows", "`trim`")
+    refusal(listed, "20 rows", "--trim")
     assert_holds(convert(listed, trim=True), only(EPISODES, "obs", "action"))
 
 
@@ -141,10 +141,9 @@ def test_episodes_that_a_file_has_twice_are_refused(src):
     assert_holds(convert(src, drop="backup"), EPISODES)
 
 
-def test_assumptions_are_printed_with_their_option(src):
-    report = convert(npz(src, **joined(only(walks(*[25] * 6), "obs", "action"))), dry_run=True)
-    assert "set `boundaries` to 25" in str(report).partition("Assumed")[2]
-    assert convert(src, boundaries=25, dry_run=True).assumed == []
+def test_episodes_of_one_length_are_found_by_their_jumps(src):
+    truth = only(walks(*[25] * 6), "obs", "action")
+    assert_holds(convert(npz(src, **joined(truth))), truth)
 
 
 def test_tuples_that_begin_with_the_action(src):
@@ -198,9 +197,9 @@ def test_environments_one_after_another_are_not_one_episode(src, numbered):
     assert_holds(convert(npz(src, **joined(truth))), truth)
 
 
-def test_agents_in_turn_are_pointed_out(src):
+def test_agents_in_turn_are_asked_about(src):
     rows = only(walks(20), "obs", "action")[0] | {"agent_id": np.arange(20) % 2}
-    assert any('lanes = "agent_id"' in text for text in convert(npz(src, **rows), dry_run=True).assumed)
+    refusal(npz(src, **rows), 'lanes = "agent_id"')
     store = convert(npz(src, **rows), recipe='[[layout]]\nlanes = "agent_id"\n')
     assert_holds(store, [{name: column[agent::2] for name, column in rows.items()} for agent in (0, 1)])
 
@@ -223,13 +222,12 @@ def test_lengths_keep_the_rows_that_are_not_blank(src, side):
     assert_holds(convert(npz(src, **padded(truth, 20, side), lengths=[20, 17, 15])), truth)
 
 
-def test_rows_out_of_order_are_refused(src):
+def test_rows_out_of_order_are_sorted(src):
     truth = [
         {**episode, "episode": np.full(9, index), "step": np.arange(9)[:: 1 - 2 * index]}
         for index, episode in enumerate(only(walks(9, 9), "obs", "action"))
     ]
-    refusal(npz(src, **joined(truth)), "episode 1 are not in the order of 'step'")
-    assert_holds(convert(src, boundaries="episode"), truth)
+    assert_holds(convert(npz(src, **joined(truth))), [truth[0], {key: rows[::-1] for key, rows in truth[1].items()}])
 
 
 def with_nan(episode):
@@ -240,11 +238,11 @@ def with_nan(episode):
     }
 
 
-def test_a_tail_of_nan_is_steps_unless_the_file_or_the_user_says_otherwise(src):
+def test_a_tail_of_nan_needs_the_word_of_the_file_or_the_user(src):
     truth = only(EPISODES, "obs", "action", "reward", "done")
     buffer = with_nan(joined(truth))
-    assert any("NaN" in text and "`trim`" in text for text in convert(npz(src, **buffer), dry_run=True).assumed)
-    assert convert(src).num_steps == 62
+    refusal(npz(src, **buffer), "NaN", "--trim")
+    assert convert(src, boundaries="done").num_steps == 62
     assert_holds(convert(src, trim=True), truth)
     assert_holds(convert(npz(src, **buffer, size=42)), truth)
     assert_holds(convert(save_pickle(src / "listed.pkl", list(map(with_nan, truth))), trim=True), truth)
@@ -256,15 +254,15 @@ def test_runs_that_count_their_episodes_anew(src):
         {**episode, "run": np.full(len(episode["obs"]), run), "episode": np.full(len(episode["obs"]), number)}
         for episode, (run, number) in zip(only(EPISODES, "obs", "action"), numbers, strict=True)
     ]
-    assert any("'run' may mark" in text for text in convert(npz(src, **joined(truth)), dry_run=True).assumed)
+    assert_holds(convert(npz(src, **joined(truth))), truth)
     counted = [{**episode, "t": np.arange(len(episode["obs"]))} for episode in truth]
-    refusal(npz(src, **joined(counted)), "step 9", "`boundaries` to 'episode,run'")
+    assert_holds(convert(npz(src, **joined(counted))), counted)
     assert_holds(convert(src, boundaries="episode,run"), counted)
 
 
 def test_a_button_named_run_marks_nothing(src):
     truth = [{**episode, "run": np.arange(len(episode["obs"])) % 5 > 2} for episode in EPISODES]
-    assert not convert(npz(src, **joined(truth)), dry_run=True).assumed
+    assert_holds(convert(npz(src, **joined(truth))), truth)
 
 
 @pytest.mark.parametrize("kind", ["mat", "npz"])

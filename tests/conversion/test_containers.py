@@ -21,7 +21,7 @@ import pytest
 from conversion.sources import (
     assert_holds,
     convert,
-    convert_losing,
+    convert_listing,
     joined,
     make_episodes,
     objects,
@@ -141,7 +141,7 @@ def test_first_bytes_tell_the_format_of_files_without_a_usual_suffix(src):
         with (src / name).open("wb") as file:
             np.savez(file, **EPISODES[2])
     (src / "LICENSE").write_text("MIT")
-    assert_holds(convert_losing(src, "4.npz.tmp"), EPISODES)
+    assert_holds(convert_listing(src, "4.npz.tmp"), EPISODES)
 
 
 def test_repeated_dumps_into_one_file(src):
@@ -173,7 +173,8 @@ def test_no_file_runs_code(src, tmp_path):
     metadata |= {"compressor": None, "filters": [numcodecs.Pickle().get_config()]}
     (src / "3.zarr/trap/.zarray").write_text(json.dumps(metadata))
     (src / "3.zarr/trap/0").write_bytes(pickle.dumps(Trap()))
-    assert_holds(convert_losing(src, "trap"), EPISODES)
+    refusal(src, "3.zarr", "--drop trap")
+    assert_holds(convert(src, drop="trap"), EPISODES)
     assert not (tmp_path / "ran").exists()
 
 
@@ -211,7 +212,7 @@ def test_flat_hdf5_ends_on_terminals_and_timeouts(src):
         file["infos/qpos"] = flat["obs"] * 2
         file["metadata/policy/weight"] = np.zeros((300, 300))
         file.attrs["env"] = "Hopper"
-    store = convert_losing(src, "weight")
+    store = convert_listing(src, "weight")
     assert_holds(store, [{**episode, "infos/qpos": episode["obs"] * 2} for episode in EPISODES])
     assert store[1]["truncated"][-1] and store[0]["terminated"][-1] and not store[2]["terminated"][-1]
     assert store.attrs == {"env": "Hopper"}

@@ -18,7 +18,7 @@ import tifffile
 from conversion.sources import (
     assert_holds,
     convert,
-    convert_losing,
+    convert_listing,
     make_episodes,
     objects,
     pictures,
@@ -44,7 +44,7 @@ def test_an_archive_is_read_as_its_folder(src, tmp_path, kind):
         assert_holds(convert(source, tmp_path / "out"), EPISODES)
     assert "bit for bit" in compare_with_source(tmp_path / "out", src)
     shutil.move(folder, src)
-    assert_holds(convert_losing(src, "runs."), EPISODES)
+    assert_holds(convert_listing(src, "runs."), EPISODES)
 
 
 def test_an_archive_cannot_write_outside_its_folder_and_its_faults_are_named(src):
@@ -100,7 +100,7 @@ def test_an_unreadable_array_can_be_dropped(src):
     described = src / "b.zarr/camera/.zarray"
     described.write_text(json.dumps(json.loads(described.read_text()) | {"compressor": {"id": "homemade"}}))
     for name, cause in (("a.h5", "link to nothing"), ("b.zarr", "homemade")):
-        refusal(src / name, "'camera'", cause, "`drop`")
+        refusal(src / name, "'camera'", cause, "--drop camera")
         assert_holds(convert(src / name, drop="camera"), EPISODES[:1])
 
 
@@ -113,14 +113,14 @@ def test_a_tiff_keeps_its_bits(src, dtype, shape):
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg"])
-def test_an_exif_orientation_turns_no_format(src, suffix):
+def test_frames_are_turned_as_their_exif_orientation_says(src, suffix):
     exif = Image.Exif()
     exif[274] = 6
     for number, frame in enumerate(FRAMES):
         Image.fromarray(frame).save(
             src / f"{number}.{suffix}", exif=exif, lossless=True, quality=100, subsampling=0
         ) if suffix != "tif" else Image.fromarray(frame).save(src / f"{number}.tif", exif=exif)
-    assert np.allclose(convert(src)[0]["obs"][:], FRAMES, atol=5)
+    assert np.allclose(convert(src)[0]["obs"][:], np.rot90(FRAMES, -1, (1, 2)), atol=5)
 
 
 def test_a_cut_off_jpeg_is_refused_whatever_pillow_is_told(src, monkeypatch):

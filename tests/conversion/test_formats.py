@@ -3,17 +3,29 @@
 import base64
 import json
 import pickle
+import shutil
 import warnings
 import zipfile
 from pathlib import Path
 
 import lz4.frame
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from conversion.sources import assert_holds, convert, joined, made, pictures, refusal, save_pickle, transitions
+from conversion.sources import (
+    assert_holds,
+    convert,
+    convert_listing,
+    joined,
+    made,
+    pictures,
+    refusal,
+    save_pickle,
+    transitions,
+)
 from conversion.write_with_libraries import CAPACITY, steps
 
-import rolloutstore as rs
 from rolloutstore.ingest.compare import compare_with_source
 
 ARCHIVE = zipfile.Path(Path(__file__).with_name("written.zip"))
@@ -55,12 +67,11 @@ def test_a_buffer_gives_what_was_played_oldest_first(src, name):
 
 
 def test_a_buffer_inside_a_checkpoint(src):
-    from rolloutstore.converters.containers import pickles
-
-    buffer = {k: v for k, v in pickles.read(written("sb3_plain_53_2.pkl", src)).items() if "space" not in k}
-    path = save_pickle(src / "checkpoint.pkl", {"buffer": buffer | {"device": "cpu"}, "weights": np.ones((4, 4))})
-    with pytest.warns(rs.RolloutStoreWarning, match="weights"):
-        assert_holds(convert(path), played(53, 2, CAPACITY))
+    buffer = written("sb3_plain_53_2.pkl", src).read_bytes()
+    protocol, body = buffer[:2], buffer[2:-1]
+    # {"weights": 1.5, "buffer": ...}, spelled out because the buffer's classes are not installed
+    (src / "checkpoint.pkl").write_bytes(protocol + b"(Vweights\nF1.5\nVbuffer\n" + body + b"d.")
+    assert_holds(convert_listing(src / "checkpoint.pkl", "weights"), played(53, 2, CAPACITY))
 
 
 def test_dopamine_loses_its_padding_and_what_checkpoints_share(src):
@@ -175,8 +186,7 @@ def test_calvin_takes_the_listed_steps_and_their_language(src):
     np.save(src / "training/ep_start_end_ids.npy", [[101, 106], [95, 98]])
     notes = {"language": {"ann": ["push it"], "task": ["push"]}, "info": {"indx": [(96, 97)]}}
     np.save(made(src / "training/lang_annotations/auto_lang_ann.npy"), notes)
-    with pytest.warns(rs.RolloutStoreWarning, match="episode_0000099.npz"):
-        store = convert(src)
+    store = convert_listing(src, "episode_0000099.npz")
     assert_holds(store, [{"rgb_static": frames[:4]}, {"rgb_static": frames[6:]}])
     assert store[0]["language/ann"][:].tolist() == ["", "push it", "push it", ""]
     (src / "training/episode_0000103.npz").unlink()
@@ -200,3 +210,43 @@ def test_a_file_for_each_step(src, name):
     assert len(convert(src, boundaries="file")) == 34
     (src / name.format(e=1, t=5)).unlink()
     refusal(src, "step 5 is missing")
+
+
+def test_a_dreamer_reward_moves_to_the_action_that_earned_it(src):
+    step = np.tile(np.arange(4), 2)
+    columns = {"vector": np.float32(step[:, None]), "action": np.int32([1, 2, 1, 0] * 2), "reward": np.float32(step)}
+    flags = {"is_first": step == 0, "is_last": step == 3, "is_terminal": step == 3}
+    np.savez(src / f"20260101T120000F000001-{'a' * 22}-{'b' * 22}-8.npz", **columns, **flags)
+    store = convert(src)
+    assert_holds(store, [{"reward": np.float32([1, 2, 3, 0])}] * 2)
+    assert store.alignment == "obs_first"
+
+
+def test_rllib_parquet_is_unpacked(src):
+    def packed(array):
+        return base64.b64encode(pa.compress(pickle.dumps(array), "lz4", asbytes=True)).decode()
+
+    obs = np.random.default_rng(0).random((6, 4), np.float32)
+    rows = {"eps_id": ["a1"] * 5, "obs": [*map(packed, obs[:-1])], "new_obs": [*map(packed, obs[1:])]}
+    rows |= {"actions": [0, 1, 0, 1, 0], "rewards": [1.0] * 5, "terminateds": np.arange(5) == 4}
+    pq.write_table(pa.table(rows), src / "0_000000_000000.parquet")
+    assert_holds(convert(src), [{"obs": obs[:-1], "next_obs": obs[1:]}])
+
+
+def test_a_later_run_recognises_formats_that_the_first_did_not_meet(src, tmp_path):
+    buffer = written("sb3_plain_53_2.pkl", tmp_path)
+    expected = convert(buffer)
+    keys = {role: key for key, role in convert(buffer, dry_run=True).recipe.roles.items()}
+    np.savez(src / "a.npz", **{keys.get(name, name): expected[0][name][:] for name in expected.schema})
+    convert(src, tmp_path / "out")
+    shutil.move(buffer, src / "b.pkl")
+    assert len(convert(src, tmp_path / "out")) == 1 + len(expected)
+
+
+def test_the_state_of_a_torchrl_buffer_gives_its_filled_rows(src):
+    rows = np.arange(20.0)[:, None] * (np.arange(20) < 14)[:, None]
+    following = {"observation": rows + 1, "reward": rows, "done": rows % 7 == 6}
+    storage = {"_storage": {"observation": rows, "action": rows, "next": following}, "_len": 14}
+    store = convert(save_pickle(src / "buffer.pkl", {"_storage": storage, "_writer": {"_cursor": 14}}))
+    assert [len(episode) for episode in store] == [7, 7]
+    assert store[1]["reward"][:].ravel().tolist() == list(range(7, 14))

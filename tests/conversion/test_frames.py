@@ -10,7 +10,7 @@ from conversion.sources import (
     LENGTHS,
     assert_holds,
     convert,
-    convert_losing,
+    convert_listing,
     joined,
     made,
     make_episodes,
@@ -170,11 +170,11 @@ RECORD = np.dtype([("fr", "i8"), ("ep", "i8"), ("a", "i8"), ("tde", "f4")])
 def test_records_find_their_screens_and_keep_the_history(src):
     screens = save_replay(src)
     save_frames(src / "screen/6", screens[0][:2])
-    store = convert_losing(src, "screen/6")
+    store = convert_listing(src, "2 files of screen/")
     assert_holds(store, [{"obs": frames[3:], "action": np.arange(len(frames) - 3)} for frames in screens])
     assert all(np.array_equal(e.history("obs"), s[:3]) for e, s in zip(store, screens, strict=True))
     assert "priority" in store.schema
-    assert any("screen/6" in line for line in convert(src, dry_run=True).left_out)
+    assert any("2 files of screen/" in line for line in convert(src, dry_run=True).left_out)
 
 
 @pytest.mark.parametrize(("lost", "words"), [(55, "frame 55"), (58, "frame 58"), (51, "frame 51"), (50, "2 frames")])
@@ -216,7 +216,7 @@ def test_a_missing_or_short_gif_is_refused(src):
     save_tasks(src, src)
     save_gif(src / "object_10/cond0.samp0.gif", pictures(RNG, 5))
     (src / "object_2/cond9.samp0.gif").unlink()
-    refusal(src, "2.pkl", "3 episodes", "cond0.samp0.gif", "5 frames for 10 rows")
+    refusal(src, "2.pkl", "3 episodes", "cond0.samp0.gif", "5 rows for 10 steps")
 
 
 def test_gifs_alone_keep_their_frames_and_channels(src):
@@ -232,7 +232,7 @@ def test_plots_beside_episodes_are_listed_and_left(src):
     for index, episode in enumerate(truth):
         np.savez(src / f"rollout_{index}.npz", **episode)
     save_frames(src / "plots", pictures(RNG, 2), "loss_{}.png")
-    assert_holds(convert_losing(src, "plots"), truth)
+    assert_holds(convert_listing(src, "plots"), truth)
     assert any("plots" in line for line in convert(src, dry_run=True).left_out)
 
 
@@ -240,7 +240,7 @@ def test_plots_beside_episodes_are_listed_and_left(src):
     ("damage", "words"),
     [
         (lambda folder: (folder / "4.png").unlink(), ["frame 4 is missing", "hole"]),
-        (lambda folder: (folder / "13.png").unlink(), ["13 frames for 14 rows", "trim"]),
+        (lambda folder: (folder / "13.png").unlink(), ["13 rows for 14 steps", "trim"]),
         (lambda folder: (folder / "4.png").write_bytes(b""), ["4.png", "empty"]),
         (lambda folder: (folder / "4.png").write_bytes((folder / "4.png").read_bytes()[:90]), ["4.png", "cut off"]),
         (lambda folder: save_frames(folder, pictures(RNG, 1, (5, 5, 3)), first=4), ["4.png", "(5, 5, 3)"]),
@@ -270,7 +270,7 @@ def test_previews_of_some_episodes_are_refused_until_dropped(src):
         np.savez(src / f"rollout_{index}.npz", **episode)
     for index in (0, 1):
         save_gif(src / f"videos/{index}.gif", pictures(RNG, 3))
-    refusal(src, "3 frames for 9 rows", "rollout_2.npz", "drop")
+    refusal(src, "3 rows for 9 steps", "rollout_2.npz", "drop")
     store = convert(src, drop="image")
     assert_holds(store, truth)
     assert "image" not in store.schema

@@ -184,10 +184,10 @@ def test_two_keys_that_fit_one_name_both_keep_their_own(src):
     assert list(convert(src).schema) == ["obs", "acts", "actions"]
 
 
-def test_what_cannot_be_stored_is_listed(src):
-    extra = {"phase": np.ones(9, complex), "env": {1, 2}, "contacts": [np.ones(t) for t in range(9)]}
-    report = convert(save_pickle(src / "a.pkl", EPISODES[0] | extra), dry_run=True)
-    assert [line.split("'")[1] for line in report.left_out] == list(extra)
+def test_what_cannot_be_stored_stops_the_conversion_until_it_is_dropped(src):
+    save_pickle(src / "a.pkl", EPISODES[0] | {"contacts": [np.ones(t) for t in range(9)]})
+    refusal(src, "shape changes", "--drop contacts")
+    report = convert(src, drop="contacts", dry_run=True)
     assert list(report.columns) == list(EPISODES[0])
 
 

@@ -62,7 +62,7 @@ def test_a_table_without_a_header_keeps_its_first_row(src):
         ("a.csv", PLAIN + "1,0.", ["line 5", "cut off"]),
         ("a.csv", PLAIN + "1,0,5,True\n", ["line 5", "4 cells"]),
         ("a.csv", PLAIN + "Gesamt,1249.75,\n", ["line 5", "'Gesamt'", "no step"]),
-        ("a.csv", 'action,reward\n1,"1,250"\n2,3\n', ["'1,250'", "1250 or 1.25"]),
+        ("a.csv", 'action,reward\n1,"1,250"\n2,3\n', ["'1,250'", "For 1250", "For 1.25"]),
         ("a.csv", "action,reward\n", ["no rows"]),
         ("a.csv", "reward,reward\n1,2\n", ["twice"]),
         ("a.jsonl", LINES[:-9], ["line 3", "cut off"]),
@@ -89,3 +89,14 @@ def test_a_word_for_nothing_is_text_unless_it_stands_among_numbers(src, word):
     assert_holds(convert(write(src / "a.csv", f"obs,action,reward\n1,{word},{word}\n2,{word},0.5\n")), [truth])
     lines = write(src / "a.jsonl", 2 * (json.dumps({"obs": 1, "action": word}) + "\n"))
     assert_holds(convert(lines), [{"action": truth["action"]}])
+
+
+@pytest.mark.parametrize("cell", ["(0.5)", "0.5-"])
+def test_negative_numbers_as_accountants_write_them(src, cell):
+    store = convert(write(src / "a.csv", f"action,reward\n1,{cell}\n2,1.5\n"))
+    assert store[0]["reward"][:].tolist() == [-0.5, 1.5]
+
+
+def test_words_for_a_missing_number_in_json_lines(src):
+    lines = '{"action": 1, "speed": 0.5}\n{"action": 2, "speed": "n/a"}\n{"action": 3, "speed": "1.5"}\n'
+    np.testing.assert_array_equal(convert(write(src / "a.jsonl", lines))[0]["speed"][:], [0.5, np.nan, 1.5])

@@ -28,7 +28,7 @@ def test_rename_drop_and_dtypes_take_either_name(src):
 
 def test_a_renamed_flag_cuts_and_a_dropped_one_still_does(src):
     np.savez(src / "a.npz", **joined(with_flag(EPISODES, "fin")))
-    assert len(convert(src)) == 1
+    refusal(src, "--boundaries fin")
     assert_holds(convert(src, rename={"fin": "done"}), with_flag(EPISODES))
     np.savez(src / "a.npz", **joined(with_flag(EPISODES)))
     assert_holds(convert(src, drop="done"), EPISODES)

@@ -6,6 +6,7 @@ from conversion.sources import (
     LENGTHS,
     assert_holds,
     convert,
+    convert_listing,
     joined,
     made,
     make_episodes,
@@ -62,10 +63,9 @@ def test_rarer_marks_cut_flat_arrays(src, marks):
 
 
 @pytest.mark.parametrize(("marks", "key"), [({"masks": 1.0 - LAST}, "masks"), ({"ep": 0 * LAST, "done": LAST}, "done")])
-def test_a_doubtful_mark_is_reported_and_cuts_when_named(src, capsys, marks, key):
+def test_a_possible_mark_is_asked_about_and_cuts_when_named(src, marks, key):
     path = npz(src, **joined(EPISODES), **marks)
-    assert len(convert(path, progress=True)) == 1
-    assert "`boundaries` can cut there" in "".join(capsys.readouterr())
+    refusal(path, f"{key!r} may mark a new episode")
     assert_holds(convert(path, boundaries=key), EPISODES)
 
 
@@ -97,9 +97,8 @@ def test_padding_is_left_out(src, arrays):
     assert_holds(convert(npz(src, **arrays)), EPISODES)
 
 
-def test_zeros_with_no_lengths_are_kept_and_reported(src, capsys):
-    assert convert(npz(src, **padded()), progress=True).num_steps == len(LENGTHS) * max(LENGTHS)
-    assert "rows of zeros" in "".join(capsys.readouterr())
+def test_rows_of_zeros_are_padding_also_without_lengths(src):
+    assert_holds(convert_listing(npz(src, **padded()), "rows of zeros"), EPISODES)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -146,11 +145,10 @@ def test_a_tuple_of_ragged_columns(src):
     assert_holds(convert(save_pickle(src / "a.pkl", columns)), EPISODES)
 
 
-def test_a_stack_of_one_step_episodes_is_reported_and_can_be_told(src, capsys):
+def test_a_stack_of_one_step_episodes_can_be_told(src):
     truth = make_episodes((1, 1, 1))
     path = npz(src, **{name: rows[:, None] for name, rows in joined(truth).items()})
-    assert len(convert(path, progress=True)) == 1
-    assert "'stacked'" in "".join(capsys.readouterr())
+    assert len(convert(path)) == 1  # the steps of one vector environment look the same
     assert_holds(convert(path, boundaries="stacked"), truth)
 
 

@@ -16,11 +16,12 @@ from conversion.sources import (
     assert_holds,
     content,
     convert,
-    convert_losing,
+    convert_listing,
     joined,
     make_episodes,
     refusal,
     save_npzs,
+    save_pickle,
     segment_bytes,
     with_flag,
 )
@@ -162,7 +163,7 @@ def test_bad_paths(src, tmp_path, out):
     refusal(src / "nowhere", "nowhere", error=rs.PathNotFoundError)
     (src / "notes.txt").write_text("hello")
     refusal(src, "nothing to convert", "notes.txt")
-    refusal(src / "notes.txt", "no converter")
+    refusal(src / "notes.txt", "no array", "--read")
     refusal(save_npzs(src, EPISODES), "not a store", error=rs.PathExistsError, dst=src)
     with rs.Writer(out) as writer:
         writer.add(EPISODES[0])
@@ -178,7 +179,7 @@ def test_stores_links_and_bystanders_in_the_source_add_no_episodes(src):
     (src / "config.json").write_text("{broken")
     np.savez(src / "weights.npz", layer=np.ones((4, 4)))
     for name in ("first", "second"):
-        assert_holds(convert_losing(src, "weights.npz", dst=src / name), EPISODES[:2])
+        assert_holds(convert_listing(src, "weights.npz", dst=src / name), EPISODES[:2])
     assert_holds(convert(src, src / "first"), EPISODES[:2])
     listed = " ".join(convert(src, dry_run=True).left_out)
     assert all(name in listed for name in ("latest", "metrics.jsonl", "config.json", "weights.npz", "second"))
@@ -265,3 +266,26 @@ def test_frames_with_a_lossy_codec_resume_and_are_compared_with_their_source(src
     save(frames)
     with pytest.raises(rs.SourceError, match="'obs' differs from episode 1 of the store at row 2"):
         compare_with_source(out, src)
+
+
+def test_a_file_with_one_episode_gains_a_second(src, out):
+    np.savez(src / "a.npz", **joined(with_flag(EPISODES[:1])))
+    convert(src, out)
+    np.savez(src / "a.npz", **joined(with_flag(EPISODES[:2])))
+    assert_holds(convert(src, out), EPISODES[:2])
+
+
+def test_new_files_follow_a_drop_and_a_rename_to_the_same_name(src, out):
+    shaped = [episode | {"shaped": episode["reward"] + 7} for episode in EPISODES[:3]]
+    convert(save_npzs(src, shaped[:2]), out).drop_columns("reward").rename_columns({"shaped": "reward"})
+    assert_holds(
+        convert(save_npzs(src, shaped[2:], first=2), out), [{"reward": episode["shaped"]} for episode in shaped]
+    )
+
+
+def test_skipping_an_episode_that_cannot_be_stored_can_be_repeated(src, out):
+    save_npzs(src, EPISODES[:2])
+    save_pickle(src / "episode_2.pkl", EPISODES[2] | {"obs": [np.ones(n + 1) for n in range(len(EPISODES[2]["obs"]))]})
+    for _ in range(2):
+        with pytest.warns(rs.RolloutStoreWarning, match="skipped"):
+            assert_holds(convert(src, out, on_error="skip"), EPISODES[:2])

@@ -64,7 +64,8 @@ def test_a_function_on_the_command_line(src, out, tmp_path):
     (tmp_path / "my.py").write_text(READER)
     for number in (1, 2):
         np.savetxt(src / f"{number}.bag", np.arange(12.0).reshape(4, 3) * number)
-    hint = CliRunner().invoke(main, ["convert", str(src), str(out)]).output
+    (tmp_path / "raw.bag").write_bytes(bytes(range(256)))
+    hint = CliRunner().invoke(main, ["convert", str(tmp_path / "raw.bag"), str(out)]).output
     assert "def episodes(path):" in hint and "--read my.py:episodes" in hint
     read = ["--read", f"{tmp_path / 'my.py'}:episodes"]
     assert CliRunner().invoke(main, ["convert", str(src), str(out), *read, "--files", "*.bag"]).exit_code == 0
@@ -168,10 +169,11 @@ def test_files_chooses_among_archives(src, tmp_path, files):
     assert_holds(convert(src, files=files), EPISODES[1:2])
 
 
-def test_a_link_in_an_archive_is_listed(src, tmp_path):
+def test_a_link_that_leaves_an_archive_is_refused(src, tmp_path):
     link = tarfile.TarInfo("episode_1.npz")
     link.type, link.linkname = tarfile.SYMTYPE, "elsewhere"
     with tarfile.open(src / "a.tar", "w") as tar:
         tar.add(save_npzs(tmp_path / "loose", EPISODES[:1]) / "episode_0.npz", "episode_0.npz")
         tar.addfile(link)
-    assert_holds(convert_losing(src, "a.tar/episode_1.npz"), EPISODES[:1])
+    refusal(src, "a.tar/episode_1.npz", "not in the archive")
+    assert_holds(convert(src, drop="episode_1.npz"), EPISODES[:1])

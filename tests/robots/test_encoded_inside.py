@@ -143,7 +143,7 @@ def test_groups_with_the_states_and_the_actions_are_one_episode(src, convert):
 def test_a_video_in_a_value_with_another_count_is_refused(src, convert, count):
     data = {"obs": actions(range(9)), "action": actions(range(9)), "cam": video_bytes(range(count))}
     (src / "run.pkl").write_bytes(pickle.dumps(data))
-    with pytest.raises(rs.SourceError, match=f"{count} frames for 9 rows.*`trim`"):
+    with pytest.raises(rs.SourceError, match=f"{count} rows for 9 steps.*--trim"):
         convert()
 
 

@@ -116,9 +116,9 @@ def test_renamed_template_fields_and_no_video_columns(src, convert):
 def test_a_shared_video_with_another_count_is_refused(src, convert, count):
     expected = lerobot(src)
     write_video(src / VIDEO, range(count))
-    with pytest.raises(rs.SourceError, match=f"{count} frames for 31 rows.*`trim`"):
+    with pytest.raises(rs.SourceError, match=f"{count} frames for 31 rows.*--trim"):
         convert()
-    with pytest.raises(rs.SourceError, match="nothing is left"):
+    with pytest.raises(rs.SourceError, match="--trim"):
         convert(on_error="skip")
     assert_paired(convert(trim=True), [*expected[:2], expected[2][: count - 18]])
 
@@ -209,7 +209,7 @@ def test_missing_data_files_and_cameras_are_named(src, convert):
         (DATA, b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (DATA, b"PAR1 unfinished", "no Parquet footer"),
         (EPISODES, b"PAR1 unfinished", "no Parquet footer"),
-        (VIDEO, b"\0\0\0\x20ftypisom", "no whole mp4"),
+        (VIDEO, b"\0\0\0\x20ftypisom", "cut off"),
     ],
 )
 def test_files_that_are_not_whole(src, convert, name, content, message):

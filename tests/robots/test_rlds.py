@@ -83,8 +83,8 @@ def test_every_kind_of_leaf(src, convert):
         "text": [b"a", b"", b"c"],
     }
     rlds(src / "1.0.0", group(steps=sequence(leaves)), {"train": [[{f"steps/{k}": v for k, v in stored.items()}]]})
-    with pytest.warns(rs.RolloutStoreWarning, match="'ragged': its shape changes"):
-        episode = convert()[0]
+    episode = convert()[0]
+    assert episode["ragged"][:].tolist() == ["[0]", "[1, 2]", "[3, 4, 5]"]
     for name, values in wanted.items():
         np.testing.assert_array_equal(episode[name][:], values, strict=True)
     assert episode["text"][:].tolist() == ["a", "", "c"]
@@ -128,3 +128,13 @@ def test_other_file_formats_and_lost_descriptions_are_refused(shard, convert):
     info.write_text(json.dumps({"fileFormat": "tfrecord", "splits": []}))
     with pytest.raises(rs.SourceError, match="none of its shards"):
         convert()
+
+
+def test_the_older_form_of_features_json(src, convert):
+    def node(kind, **content):
+        return {"type": f"tensorflow_datasets.core.features.{kind}", "content": content}
+
+    step = node("features_dict.FeaturesDict", action=node("tensor_feature.Tensor", shape=[], dtype="float32"))
+    schema = node("features_dict.FeaturesDict", steps=node("dataset_feature.Dataset", feature=step, length=None))
+    rlds(src / "1.0.0", schema, {"train": [[{"steps/action": np.float32([1, 2, 3])}]]})
+    assert convert()[0]["action"][:].tolist() == [1, 2, 3]

@@ -96,7 +96,7 @@ def test_one_file_of_several_episodes(src, convert, is_one_video):
 def test_another_count_is_refused_until_it_is_aligned(src, convert, shown, trim, kept):
     np.savez(src / "run.npz", action=actions(range(10, 20)), joints=actions(range(10, 20)))
     write_video(src / "run.mp4", range(*shown))
-    with pytest.raises(rs.SourceError, match=f"{shown[1] - shown[0]} frames for 10 rows.*`trim`"):
+    with pytest.raises(rs.SourceError, match=f"{shown[1] - shown[0]} rows for 10 steps.*--trim"):
         convert()
     store = convert(trim=trim)
     assert_paired(store, [list(range(*kept))], "obs")
@@ -124,16 +124,19 @@ def test_an_episode_without_its_video_is_refused(src, convert):
 
 
 @pytest.mark.parametrize("has_frames", [False, True])
-def test_previews_are_left_out(src, convert, has_frames):
+def test_one_preview_is_listed_and_one_for_each_episode_must_be_dropped(src, convert, has_frames):
     for index, numbers in enumerate(EXPECTED):
         np.savez(
             src / f"{index}.npz", action=actions(numbers), obs=numbered(numbers) if has_frames else actions(numbers)
         )
         if has_frames or not index:
             write_video(src / f"{index}.mp4", range(5))
-    report = convert(dry_run=True)
+    if has_frames:
+        with pytest.raises(rs.SourceError, match="--drop image"):
+            convert()
+    report = convert(dry_run=True, drop=["image"] if has_frames else [])
     assert (report.episodes, list(report.columns)) == (3, ["action", "obs"])
-    assert ("previews" if has_frames else "0.mp4") in " ".join(report.left_out)
+    assert ("'image'" if has_frames else "0.mp4") in " ".join(report.left_out)
 
 
 def test_videos_alone_are_episodes(src, convert, tmp_path):

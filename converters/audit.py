@@ -1,0 +1,309 @@
+"""Holds the episodes against the evidence that did not make them, and makes sure that no episode data is left over."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from rolloutstore.ingest.names import under
+from rolloutstore.ingest.options import Options, layout_option, option
+from rolloutstore.ingest.protocol import READ_HINT, SourceEpisode, UnsettledError
+from rolloutstore.ingest.recipe import NONE, Layout
+from rolloutstore.ingest.report import Notes, some
+from rolloutstore.ingest.rows import ARRAYS, EncodedRows, blocks, joined, row_bytes, span
+from rolloutstore.ingest.source import Listing
+from rolloutstore.text import counted
+
+from .guess import words
+from .guess.groups import Leftover
+from .guess.marks import (
+    Candidate,
+    candidates,
+    counts_of,
+    following_key,
+    guess_lanes,
+    knows_time_limits,
+    named_columns,
+    quoted,
+)
+from .read.axes import is_used
+from .read.cuts import ENOUGH_BLANK_ROWS, JUMPS, Cuts, cuts_by, inner, rows_before_blanks
+from .read.motion import NARROW_BYTES, SAMPLE_ROWS, Motion
+from .read.table import Table
+
+_DIGEST_ROW_BYTES = 256
+
+
+class Rest(NamedTuple):
+    """What a listing knows of the files that are in no part."""
+
+    leftovers: list[Leftover]
+    sizes: dict[str, int]
+    has_observations: bool
+    is_complete: bool
+    named_by_rows: dict[str, int]  # how many files of each template a row must lead to, by a path or a number
+
+
+class _Joined:
+    """The episodes of one part, end to end again. It has only the columns that are cheap to read."""
+
+    def __init__(self, episodes: list[SourceEpisode], layout: Layout, options: Options) -> None:
+        self.episodes, self.layout, self.options = episodes, layout, options
+        self.bounds = np.cumsum([0, *(episode.length for episode in episodes)])
+        self.steps, values = int(self.bounds[-1]), {}
+        for key, first in Table(episodes[0].values, options).arrays.items():
+            if isinstance(first, EncodedRows) or row_bytes(first) > NARROW_BYTES:
+                continue
+            arrays = [episode.values.get(key) for episode in episodes]
+            if all(self._fits(array, first, episode) for array, episode in zip(arrays, episodes, strict=True)):
+                values[key] = joined([span(e.values[key], 0, e.length) for e in episodes])
+        self.table = Table(values, options)
+        self.motion = Motion(self.table)
+
+    @staticmethod
+    def _fits(array: object, first: object, episode: SourceEpisode) -> bool:
+        if not isinstance(array, ARRAYS) or not isinstance(first, ARRAYS) or not array.ndim:
+            return False
+        is_same_kind = (array.shape[1:], array.dtype) == (first.shape[1:], first.dtype)
+        return is_same_kind and len(array) - episode.length in (0, 1)
+
+    def not_made(self, cuts: Cuts | None) -> Cuts:
+        return np.setdiff1d(inner(cuts, self.steps), self.bounds)
+
+    def place(self, row: int) -> str:
+        index = int(np.searchsorted(self.bounds, row, "right")) - 1
+        label = self.episodes[index].label
+        return f"step {row - self.bounds[index]:,}" + (f" of episode {label}" if label else "")
+
+    def boundaries(self, *keys: str) -> str:
+        """The option that cuts as now, and by `keys` too."""
+        axes = [self.layout.axes] if self.layout.axes not in (None, "flat") else []
+        marks = [key for key, kind in (self.layout.marks or {}).items() if kind != "seam"]
+        return option(
+            "boundaries", ",".join(dict.fromkeys([*axes, *marks, *keys] if keys or marks else [*axes, "file"]))
+        )
+
+    def ask(self, finding: str, key: str, cuts: Cuts) -> UnsettledError:
+        return UnsettledError(
+            f"{finding} at {self.place(cuts[0])}, where no episode ends. To cut there, for "
+            f"{counts_of(np.union1d(self.bounds, cuts), self.steps)}, use {self.boundaries(key)}. For "
+            f"{counts_of(self.bounds, self.steps)}, use {self.boundaries()}."
+        )
+
+
+def audit(
+    episodes: list[SourceEpisode], layout: Layout, options: Options, *, is_one_episode: bool, has_answer: bool
+) -> None:
+    """Raises if the data contradicts its cuts, unless the user has said where to cut.
+
+    `is_one_episode` says that a name or a camera speaks for that, and `has_answer` that a recipe has given the marks.
+    Weak signs then count for nothing.
+    """
+    episodes, marks = [episode for episode in episodes if episode.length], layout.marks or {}
+    if options.says_where_to_cut:
+        return
+    part = _Joined(episodes, layout, options)
+    if part.table.steps != part.steps:
+        return
+    _check_next_observations(part)
+    found = {key: own._replace(cuts=part.not_made(own.cuts)) for key, own in candidates(part.table).items()}
+    found = {key: own for key, own in found.items() if len(own.cuts) and key not in marks}
+    _check_marks_that_agree(part, found)
+    _check_flags_are_ends(part)
+    if has_answer:
+        return
+    has_fixed_id = "ids" in marks.values() and len(episodes) == 1
+    is_settled = is_one_episode or episodes[0].is_whole or layout.every or layout.order
+    if not is_settled and (has_fixed_id or not knows_time_limits(part.table, marks)):
+        _check_single_marks(part, found, has_fixed_id)
+    _check_agents(part)
+    _check_unnamed_lanes(part)
+    _check_blank_tails(part)
+
+
+def _check_next_observations(part: _Joined) -> None:
+    key = following_key(part.table, must_be_narrow=True)
+    breaks, within = part.not_made(cuts_by(part.table, key or "", "breaks")), part.steps - len(part.episodes)
+    if key is None or not len(breaks):
+        return
+    if 2 * len(breaks) < within:
+        raise part.ask(f"{key!r} shows that the observations break off", key.partition("/")[0], breaks)
+    # They may be of another kind, such as normalised ones. But if they come back in other rows, the rows are mixed.
+    obs, after = (array[:SAMPLE_ROWS] for array in part.table.observation_pairs[key])
+    seen = {row.tobytes() for row in obs}
+    if 2 * len(seen) > len(obs) and 4 * sum(row.tobytes() in seen for row in after) > len(after):
+        raise part.ask(
+            f"its rows are shuffled or interleaved: {key!r} is another row's observation", key.partition("/")[0], breaks
+        )
+
+
+def _check_marks_that_agree(part: _Joined, found: dict[str, Candidate]) -> None:
+    verdicts = {key: part.motion.verdict(own.cuts) for key, own in found.items()}
+    for key in found:
+        if key in part.table.end_flags and verdicts[key]:
+            raise part.ask(f"{key!r} is set and the state jumps", key, found[key].cuts)
+    for one, other in combinations(found, 2):
+        shared = np.intersect1d(found[one].cuts, found[other].cuts)
+        do_agree = 2 * len(shared) > max(len(found[one].cuts), len(found[other].cuts))
+        kinds = {found[one].kind, found[other].kind}
+        is_strong = "counter" in kinds or one in part.table.end_flags or other in part.table.end_flags
+        if len(kinds) > 1 and do_agree and is_strong and (verdicts[one] is not False or kinds == {"ids", "counter"}):
+            raise part.ask(f"{one!r} and {other!r} both show a new episode", one, found[one].cuts)
+
+
+def _check_single_marks(part: _Joined, found: dict[str, Candidate], only_end_flags: bool) -> None:
+    """Where nothing says that a file is one episode, one sign of more is enough to ask."""
+    for key, own in found.items():
+        is_likely = bool(words.LIKE_AN_ID.fullmatch(part.table.word(key))) if own.kind == "ids" else own.is_anchored
+        is_likely = key in part.table.end_flags or (is_likely and not only_end_flags)
+        if is_likely and part.motion.verdict(own.cuts) is not False:
+            raise part.ask(f"{key!r} may mark a new episode", key, own.cuts)
+    if not only_end_flags and len(jumps := part.not_made(part.motion.jumps)):
+        raise part.ask("the state jumps as at a reset", JUMPS, jumps)
+
+
+def _check_agents(part: _Joined) -> None:
+    """Players who take turns share an episode, and agents who act at once do not. The rows do not say which."""
+    for key in named_columns(part.table, words.AGENT_IDS) if part.layout.lanes is None else ():
+        if 3 * len(part.not_made(cuts_by(part.table, key, "ids"))) > part.steps and not part.episodes[0].is_whole:
+            count = len(set(np.asarray(part.table.column(key)).tolist()))
+            raise UnsettledError(
+                f"{key!r} changes from row to row. For separate episodes of each of the {count} agents, use "
+                f"{layout_option(f'lanes = {quoted(key)}')}. If they take turns in "
+                f"{counts_of(part.bounds, part.steps)}, use {part.boundaries()}."
+            )
+
+
+def _check_unnamed_lanes(part: _Joined) -> None:
+    """A table of numbers without a header is one array, in which a column of ids would go unseen."""
+    arrays = list(part.table.arrays.values())
+    if part.layout.header != 0 or len(arrays) != 1 or arrays[0].ndim != 2 or part.episodes[0].is_whole:
+        return
+    columns = {f"column_{at}": column for at, column in enumerate(arrays[0][:SAMPLE_ROWS].T)}
+    key, _ = guess_lanes(Table(columns, part.options)) or (None, None)
+    if key is not None:
+        answer = f'lanes = "{key}", cells = {{{key} = "number"}}'
+        raise UnsettledError(
+            f"its rows seem to be interleaved. For an episode for each of the {len(set(columns[key].tolist())):,} "
+            f"values of {key!r}, use {layout_option(answer)}. For {counts_of(part.bounds, part.steps)}, use "
+            f"{part.boundaries()}."
+        )
+
+
+def _check_flags_are_ends(part: _Joined) -> None:
+    """Many loops store the flag of the step before. Then the state jumps a row ahead of each cut."""
+    flags = [key for key, kind in (part.layout.marks or {}).items() if kind == "ends" and key in part.table.end_flags]
+    for key in flags if not part.table.observation_pairs and not part.layout.reset_rows else ():
+        cuts = inner(cuts_by(part.table, key, "ends"), part.steps)
+        if len(cuts) > 1 and part.motion.verdict(cuts - 1) and not part.motion.verdict(cuts):
+            raise UnsettledError(
+                f"the state jumps onto the rows where {key!r} is set, so that flag seems to mark first rows. "
+                f"If it does, use {option('rename', (key, 'is_first'))}. "
+                f"If it marks last rows, use {part.boundaries(key)}."
+            )
+
+
+def _check_blank_tails(part: _Joined) -> None:
+    narrow = part.table.numeric("action", "reward")
+    if not narrow or part.layout.filled == NONE or part.options.trim:
+        return
+    is_blank = ~is_used(min(narrow.values(), key=row_bytes), None)[part.bounds[1:] - 1]
+    # A buffer's tail may be an episode of its own, and then only the whole table shows where it begins.
+    tables = [part.table] if is_blank[-1] else []
+    long_ones = np.flatnonzero(is_blank & (np.diff(part.bounds) > ENOUGH_BLANK_ROWS))
+    for table in (*tables, *(Table(part.episodes[index].values, part.options) for index in long_ones)):
+        if (filled := rows_before_blanks(table)) is not None:
+            raise UnsettledError(
+                f"an episode ends in {table.steps - filled:,} rows of zeros or NaN, like the empty part of a buffer. "
+                f"To leave them out, use {option('trim')}. If they are steps, use {part.boundaries()}."
+            )
+
+
+def digests_of(episodes: list[SourceEpisode], options: Options) -> list[bytes]:
+    """Of the episodes whose narrow observations or actions vary, so that no other has the same by chance."""
+    arrays = Table(episodes[0].values, options).numeric("obs", "action")
+    vectors = {key: array for key, array in arrays.items() if array.dtype.kind == "f" and array.ndim > 1}
+    keys = sorted(key for key, array in vectors.items() if row_bytes(array) <= _DIGEST_ROW_BYTES)
+    digests = []
+    for episode in episodes:
+        digest, varies = hashlib.blake2b(digest_size=8), False
+        for array in map(episode.values.get, keys):
+            if not isinstance(array, ARRAYS) or not array.ndim:
+                continue
+            for rows in (array[block] for block in blocks(array)):
+                with np.errstate(over="ignore", invalid="ignore"):
+                    rounded = rows.astype(np.float32)  # a copy in another format may have fewer bits
+                digest.update(data := rounded.tobytes())
+                varies = varies or not data.endswith(rounded[:1].tobytes())
+        if varies:
+            digests.append(digest.digest())
+    return digests
+
+
+def check_nothing_is_lost(
+    listing: Listing, lengths: Sequence[int], digests: Sequence[tuple[str, bytes]], notes: Notes
+) -> list[str]:
+    """Why the conversion must stop. `lengths` are those of all episodes, or empty if some parts were not read.
+
+    Each digest comes with the name of its part.
+    """
+    rest: Rest = listing.rest
+    root, options, problems = listing.source.root, listing.source.options, []
+    for other in rest.leftovers:
+        why = _why_it_is_data(other, rest, listing, lengths) if lengths else None
+        if why and not (options.files and other.kind == "frames"):
+            hint = f"\n{READ_HINT}" if other.kind == "unknown" else ""
+            problems.append(
+                f"{root / other.pattern}: {why}. To go without it, use {option('drop', other.pattern)}.{hint}"
+            )
+    if names := [other.pattern for other in rest.leftovers]:
+        notes.leave_out(some(names), "they do not grow with the episodes or their steps")
+    if lengths and (unused := sum(rest.named_by_rows.values()) - notes.files_used) > 0 and not options.drop:
+        what = f"{counted(unused, 'file')} of {some(list(rest.named_by_rows))}"
+        notes.leave_out(what, "no row has their path or number")
+    copies = defaultdict(list)
+    for name, digest in digests:
+        copies[digest].append(name)
+    if len(copies) > 1 and all(_are_backups(names, listing) for names in copies.values()) and not options.files:
+        problems.append(
+            f"{root}: every episode is there twice or more. Leave the copies out with `drop`, which takes a "
+            f"group's name or a pattern of files. To keep all {len(digests):,}, use {option('files', '*')}."
+        )
+    elif repeats := len(digests) - len(copies):
+        notes.guess(f"{counted(repeats, 'episode')} with the same numbers as an earlier one will be stored again")
+    return problems
+
+
+def _are_backups(names: list[str], listing: Listing) -> bool:
+    """Whether one episode is twice in a file, or in files of two kinds. Files of one kind may be runs with one seed."""
+    archives = listing.source.elsewhere
+    kinds = {(PurePosixPath(name).suffix, any(under(name, archive) for archive in archives)) for name in names}
+    return len(set(names)) < len(names) or len(kinds) > 1
+
+
+def _why_it_is_data(other: Leftover, rest: Rest, listing: Listing, lengths: Sequence[int]) -> str | None:
+    count, steps = len(lengths), sum(lengths)
+    unjoined = "but its names or numbers match none of the data's"
+    if other.kind == "unknown":
+        if not rest.is_complete and sum(rest.sizes[name] for name in other.files) > max(4 * listing.size, 1 << 14):
+            return "no converter reads it, and it is far larger than the rest, which may only describe it"
+        return "there is one for each episode, but no converter reads it" if other.runs == count > 1 else None
+    if other.runs > 1 and other.runs in (count, len(listing.parts)) and other.kind != "words":
+        return f"it has one for each of the {other.runs:,} episodes or files, {unjoined}"
+    if not other.lengths:
+        return None
+    rows = max(other.lengths)
+    if other.runs == 1 and (rows in (steps, steps + count) or rows == count > 2):
+        return f"it has a row for each {'episode' if rows == count else 'step'}, {unjoined}"
+    is_as_long = all(any(abs(own - length) <= 1 for length in set(lengths)) for own in other.lengths)
+    if 2 * other.runs >= count and rows > 2 and (is_as_long or (other.kind == "frames" and not rest.has_observations)):
+        return f"it seems to belong to the episodes, {unjoined}"
+    if other.has_roles and rows > 2:
+        return f"it holds observations or actions, {unjoined}"
+    if rows > 16 and (count == 1 or (not rest.is_complete and rows * other.runs > steps)):
+        return f"it has {rows:,} rows, and the data {steps:,} steps. It may have another rate, and nothing is resampled"
+    return None

@@ -1,0 +1,200 @@
+"""Parquet and Arrow IPC tables. Parquet columns of fixed-size rows or of image files stream."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.limits import ITEM_BYTES, STREAMED_RATIO, Budget, check_decoded_size
+from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute
+from rolloutstore.ingest.rows import BLOCK_BYTES, EncodedRows, from_file, row_bytes
+
+from .pictures import image_rows, is_image
+
+_VALUE_BYTES = 16  # a number, and its copy as an array
+
+
+def read_parquet(path: Path) -> dict[str, Any]:
+    import pyarrow.parquet as pq
+
+    metadata = pq.read_metadata(path)
+    leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+    # As dictionaries, a text that repeats is decoded once, and can be measured before it is spelled out.
+    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and "." not in leaf.path]
+    # The file is closed when the last of its arrays goes.
+    file = pq.ParquetFile(
+        path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
+    )
+    streamed = streamed_parquet(path, metadata)
+    rows, budget = metadata.num_rows, Budget(path.stat().st_size)
+    chunks = [metadata.row_group(g).column(c) for g in range(metadata.num_row_groups) for c in range(len(leaves))]
+    tree: dict[str, Any] = {}
+    for field in file.schema_arrow:
+        empty = _fixed(pa.nulls(0, field.type)) if _has_fixed_rows(field.type) else None
+        if empty is not None and empty.ndim > 1:
+            check_decoded_size(rows * row_bytes(empty), budget.stored, STREAMED_RATIO)
+            reader = _ColumnReader(file, field.name, empty)
+            tree[field.name] = from_file(path, (rows, *empty.shape[1:]), empty.dtype, reader)
+        elif (frames := image_column(streamed, path, field.name)) is not None:
+            tree[field.name] = frames
+        else:
+            own = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{field.name}.")]
+            budget.spend(sum(chunk.total_uncompressed_size + _VALUE_BYTES * chunk.num_values for chunk in own))
+            column = file.read([field.name], use_threads=False).column(field.name)
+            tree[field.name] = arrow_values(column.combine_chunks(), budget)
+    if description := (file.schema_arrow.metadata or {}).get(EXPORT_KEY.encode()):
+        tree.setdefault(EXPORT_KEY, Attribute(description))
+    return tree
+
+
+def read_arrow(path: Path) -> dict[str, Any]:
+    with pa.OSFile(str(path)) as file:
+        is_file = file.read(6) == b"ARROW1"
+        file.seek(0)
+        reader, budget = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file), Budget(path.stat().st_size)
+        batches = []
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            budget.spend(2 * batch.nbytes)
+            batches.append(batch)
+    table = pa.Table.from_batches(batches, reader.schema)
+    table.validate(full=True)
+    return {name: arrow_values(table.column(name).combine_chunks(), budget) for name in table.column_names}
+
+
+def field_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The shape of a row, for the flattened fields that note it in their metadata."""
+    import pyarrow.dataset
+
+    def shapes(fields: Any, prefix: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+        for field in fields:
+            if pa.types.is_struct(field.type):
+                yield from shapes(field.type, f"{prefix}{field.name}/")
+            elif (noted := (field.metadata or {}).get(b"shape")) is not None:
+                yield prefix + field.name, tuple(int(size) for size in noted.split(b",") if size)
+
+    return dict(shapes(pyarrow.dataset.dataset(path, format=path.suffix[1:]).schema, ""))
+
+
+def _has_fixed_rows(kind: Any) -> bool:
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return not kind.permutation or list(kind.permutation) == sorted(kind.permutation)
+    if pa.types.is_fixed_size_list(kind):
+        return _has_fixed_rows(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _fixed(column: Any) -> NDArray[Any]:
+    if column.null_count:
+        raise SourceError("a column of arrays has missing rows. Leave it out with `drop`.")
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        return _fixed(column.storage).reshape(len(column), *column.type.shape)
+    if pa.types.is_fixed_size_list(column.type):
+        values = _fixed(column.flatten())
+        return values.reshape(len(column), column.type.list_size, *values.shape[1:])
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def arrow_values(column: Any, budget: Budget) -> Any:
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        if kind.value_type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+            sizes = np.array([len(text or "") for text in column.dictionary.to_pylist()], np.int64)
+            budget.spend(int(sizes[column.indices.drop_null().to_numpy()].sum()))
+        return arrow_values(column.dictionary_decode(), budget)
+    if pa.types.is_temporal(kind) and not pa.types.is_time(kind):
+        return column.to_numpy(zero_copy_only=False)
+    if pa.types.is_struct(kind):
+        return {field.name: arrow_values(child, budget) for field, child in zip(kind, column.flatten(), strict=True)}
+    if _has_fixed_rows(kind) and not column.null_count:
+        return _fixed(column)
+    if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not column.null_count:
+        values, lengths = arrow_values(column.flatten(), budget), np.diff(column.offsets.to_numpy())
+        if isinstance(values, np.ndarray) and len(lengths):
+            if (lengths == lengths[0]).all():
+                return values.reshape(len(column), lengths[0], *values.shape[1:])
+            budget.spend(2 * ITEM_BYTES * len(column))
+            return np.split(values, np.cumsum(lengths)[:-1])
+    budget.spend(ITEM_BYTES * len(column) + (8 * column.nbytes if pa.types.is_nested(kind) else 0))
+    return column.to_pylist()
+
+
+class _ColumnReader:
+    """Decodes one column forwards, a few MB at a time."""
+
+    def __init__(self, file: Any, name: str, empty: NDArray[Any]) -> None:
+        self._file, self._name = file, name
+        self._batches: Iterator[Any] | None = None
+        self._first, self._held = 0, empty
+
+    def __call__(self, start: int, stop: int) -> NDArray[Any]:
+        if self._batches is None or start < self._first:
+            rows = max(1, BLOCK_BYTES // max(1, row_bytes(self._held)))
+            self._batches = self._file.iter_batches(rows, columns=[self._name], use_threads=False)
+            self._first, self._held = 0, self._held[:0]
+        parts = [self._held[start - self._first : stop - self._first]]
+        while self._first + len(self._held) < stop:
+            self._first += len(self._held)
+            self._held = _fixed(next(self._batches).column(self._name))
+            parts.append(self._held[max(0, start - self._first) : stop - self._first])
+        return np.concatenate(parts)
+
+
+_MOST_ROWS = 1024
+
+
+def streamed_parquet(path: Path, metadata: Any = None) -> Any:
+    """Without a buffer size, a row group's column would be read whole."""
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(
+        path, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def image_column(file: Any, path: Path, name: str, sample: int = 0) -> EncodedRows | None:
+    """The frames of a column of bytes, or of Hugging Face's `{bytes, path}`, if its row `sample` is an image."""
+    kind, rows = file.schema_arrow.field(name).type, file.metadata.num_rows
+    if is_struct := pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
+        kind = kind.field("bytes").type
+    if not rows or not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+        return None
+    cells = _Cells(file, name, f"{name}.bytes" if is_struct else name)
+    if not is_image(cells.get(sample) or b""):
+        return None
+    try:
+        return image_rows(rows, cells.data, lambda row: f"{path}, row {row} of {name!r}", sample=sample)
+    except SourceError:
+        return None  # it is read as bytes instead, and refused then unless `drop` names it
+
+
+class _Cells:
+    def __init__(self, file: Any, name: str, leaf: str) -> None:
+        self._file, self._name = file, name
+        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+        self._bounds = np.cumsum([0, *(group.num_rows for group in groups)])
+        index = next(at for at in range(file.metadata.num_columns) if file.schema.column(at).path == leaf)
+        size = sum(group.column(index).total_uncompressed_size for group in groups)
+        self._step = int(np.clip(BLOCK_BYTES // 4 * self._bounds[-1] // max(1, size), 1, _MOST_ROWS))
+        self._batches: Iterator[Any] = iter(())
+        self._group, self._first, self._held = -1, 0, pa.nulls(0)
+
+    def get(self, row: int) -> bytes | None:
+        group = int(np.searchsorted(self._bounds, row, "right")) - 1
+        if group != self._group or row < self._first:
+            self._batches = self._file.iter_batches(self._step, [group], [self._name], use_threads=False)
+            self._group, self._first, self._held = group, int(self._bounds[group]), pa.nulls(0)
+        while row >= self._first + len(self._held):
+            self._first += len(self._held)
+            cells = next(self._batches).column(0)
+            self._held = cells.field("bytes") if pa.types.is_struct(cells.type) else cells
+        data: bytes | None = self._held[row - self._first].as_py()
+        return data
+
+    def data(self, row: int) -> bytes:
+        if (data := self.get(row)) is None:
+            raise SourceError("it has no image.")
+        return data

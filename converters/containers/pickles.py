@@ -1,0 +1,355 @@
+"""Pickles, joblib dumps and torch files, rebuilt as plain data from the calls that `inert` recorded."""
+
+import io
+import math
+import struct
+import zipfile
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutstore.errors import SourceError
+from rolloutstore.ingest.limits import ITEM_BYTES, Budget, check_decoded_size, check_depth
+from rolloutstore.ingest.protocol import Unstorable
+
+from .inert import Call, InertUnpickler, Stored
+from .streams import also_compressed, open_decompressed, read_exactly
+
+
+def read(path: Path) -> Any:
+    budget = Budget(path.stat().st_size)
+    with open_decompressed(path) as file:
+        start = file.peek(32)[:32]
+        if start.startswith(b"PK"):
+            recorded = _torch_archive(path, budget)
+        elif _OLD_TORCH_MAGIC.to_bytes(10, "little") in start:
+            recorded = _load_old_torch(file, budget)
+        else:
+            recorded = _dumps(file, budget)
+    return _Rebuilder(budget.stored).build(recorded, 0)
+
+
+def _dumps(file: io.BufferedReader, budget: Budget) -> Any:
+    """A collector may dump into one file again and again: that reads as a list."""
+
+    def joblib_array(wrapper: Call) -> Any:
+        state = {_text(key): value for key, value in wrapper.state.items()}
+        dtype, shape = _dtype_of(state["dtype"]), state["shape"]
+        if dtype.hasobject:
+            return InertUnpickler(file, budget).load()
+        if state.get("numpy_array_alignment_bytes") is not None:
+            read_exactly(file, read_exactly(file, 1)[0])
+        budget.spend(math.prod(shape) * dtype.itemsize)
+        array = np.frombuffer(read_exactly(file, math.prod(shape) * dtype.itemsize), dtype)
+        return array.reshape(shape, order="F" if _text(state["order"]) == "F" else "C")
+
+    dumps = []
+    while file.peek(1):
+        budget.spend(16 * ITEM_BYTES)
+        dumps.append(InertUnpickler(file, budget, joblib_array).load())
+    return dumps[0] if len(dumps) == 1 else dumps
+
+
+def _torch_archive(path: Path, budget: Budget) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        check_decoded_size(sum(member.file_size for member in archive.infolist()), path.stat().st_size)
+        names = archive.namelist()
+        folder = next((name.removesuffix("data.pkl") for name in names if name.endswith("/data.pkl")), None)
+        if folder is None:
+            raise SourceError("it is a zip archive but not a torch file. Name it .zip, or .npz if it is one.")
+        if folder + "byteorder" in names and archive.read(folder + "byteorder") != b"little":
+            raise SourceError("it was saved on a big-endian machine. Load and save it again with torch.")
+        with archive.open(folder + "data.pkl") as file:
+            unpickler = InertUnpickler(file, budget)
+            content = unpickler.load()
+        keys = {_storage_key(stored) for stored in unpickler.stored}
+        memory = {key: archive.read(f"{folder}data/{key}") for key in keys}
+    for stored in unpickler.stored:
+        stored.data = memory[_storage_key(stored)]
+    return content
+
+
+SUFFIXES = (*also_compressed(".pkl", ".pickle", ".pck", ".p", ".joblib", ".jbl", ".pt", ".pth"), ".pbz2", ".pklz")
+_BFLOAT16 = np.dtype("<u2", metadata={"bits of": "bfloat16"})
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def load_pickle(file: IO[bytes], stored_bytes: int) -> Any:
+    return _Rebuilder(stored_bytes).build(InertUnpickler(file, Budget(stored_bytes)).load(), 0)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, bytes):
+        return str(value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+def _dtype_of(call: Any) -> np.dtype[Any]:
+    """Builds the dtype anew: NumPy's own `__setstate__` would trust the file's flags and sizes."""
+    if not isinstance(call, Call):
+        return np.dtype(_text(call))
+    if getattr(call.args[0], "name", None) == "bfloat16":
+        return _BFLOAT16
+    dtype = np.dtype(_text(call.args[0]))
+    _, order, subarray, names, fields, *_ = call.state
+    if subarray:
+        return np.dtype((_dtype_of(subarray[0]), subarray[1]))
+    if names:
+        formats, offsets = [_dtype_of(fields[name][0]) for name in names], [fields[name][1] for name in names]
+        names = [_text(name) for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
+    return dtype.newbyteorder(">") if _text(order) == ">" else dtype
+
+
+class _Rebuilder:
+    """Objects become dicts of their attributes, named tuples and sets lists, and tensors NumPy arrays."""
+
+    def __init__(self, stored_bytes: int) -> None:
+        self._stored_bytes = stored_bytes
+        self._size = 0  # a shared part counts each time it appears, as it will when it is written
+        self._built: dict[int, tuple[Any, int, Any]] = {}
+        self._dtypes: dict[int, np.dtype[Any]] = {}
+
+    def build(self, node: Any, depth: int) -> Any:
+        if type(node) in _PLAIN:
+            return node
+        if id(node) in self._built:
+            result, size, _ = self._built[id(node)]
+            self._grow(size)
+            return result
+        check_depth(depth)
+        before = self._size
+        self._built[id(node)] = (Unstorable("it refers to itself", is_data=False), 0, node)
+        result = self._build_new(node, depth + 1)
+        if isinstance(result, np.ndarray):
+            self._grow(result.nbytes)
+        self._built[id(node)] = (result, self._size - before, node)  # holding `node` keeps its id unique
+        return result
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        check_decoded_size(self._size, self._stored_bytes)
+
+    def _build_new(self, node: Any, depth: int) -> Any:
+        if isinstance(node, list | tuple):
+            self._grow(ITEM_BYTES * len(node))
+            return [self.build(child, depth) for child in node]
+        if isinstance(node, dict):
+            self._grow(ITEM_BYTES * len(node))
+            return {self._key(key, depth): self.build(child, depth) for key, child in node.items()}
+        if isinstance(node, Call):
+            return self._call(node, depth)
+        if isinstance(node, set | frozenset):
+            return self._members(self._build_new(list(node), depth))
+        if isinstance(node, type):
+            return Unstorable("it is code", is_data=False)
+        return Unstorable(f"it is a {type(node).__name__}")
+
+    def _members(self, items: list[Any]) -> list[Any]:
+        """A set has no order, and Python's changes from run to run."""
+        return sorted(items, key=repr)
+
+    def _key(self, key: Any, depth: int) -> Any:
+        key = self.build(key, depth)
+        return key if isinstance(key, int) else _text(key)
+
+    def _call(self, call: Call, depth: int) -> Any:
+        package = call.module.partition(".")[0]
+        if package == "numpy":
+            return self._numpy(call, depth)
+        if package == "torch":
+            return self._torch(call, depth)
+        if package in ("jax", "jaxlib") and call.name in ("_reconstruct_array", "reconstruct_device_array"):
+            array = call.args[0](*call.args[1])  # JAX wraps the parts of NumPy's own way to pickle
+            array.state = call.args[2]
+            return self.build(array, depth)
+        if call.name == "_rebuild_tensordict_files_consolidated":
+            return _consolidated(*self.build(call.args, depth))
+        if package == "tensordict" and (state := call.args[1] if call.name == "_make_td" else call.state):
+            parts = self.build(state, depth)  # a lazy stack has a list, and text has neither
+            return next((parts[key] for key in ("_tensordict", "tensordicts") if parts.get(key)), parts.get("data"))
+        if package == "pandas":
+            return Unstorable("it is a pickled pandas object; save it with to_parquet or to_csv")
+        if call.name == "NumpyArrayWrapper":
+            return self.build(call.args[0], depth) if isinstance(call.args[0], Call) else call.args[0]
+        if (call.module, call.name) == ("_codecs", "encode"):
+            return _raw(call)
+        return self._object(call, depth)
+
+    def _object(self, call: Call, depth: int) -> Any:
+        args, state = call.args, call.state
+        if call.name == "_reconstructor":  # protocols 0 and 1: the class, its builtin base, and its content
+            args = () if args[2] is None else (args[2],)
+        elif call.name in ("__newobj__", "defaultdict"):
+            args = args[1:]
+        if call.items is not None:
+            return self.build(call.items, depth)
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # with __slots__
+            state = {**(state[0] if isinstance(state[0], dict) else {}), **state[1]}
+        content = call.entries or state
+        if content is not None:
+            return self.build(content, depth)
+        if call.name == "OrderedDict":  # Python 2 passed the pairs as an argument
+            return self.build(dict(args[0]) if args else {}, depth)
+        if call.name == "deque":
+            args = args[:1] or ([],)
+        if call.module in ("builtins", "__builtin__") and call.name in ("set", "frozenset"):
+            return self._members(self.build(args[0], depth) if args else [])
+        if (call.module, call.name) == ("datetime", "datetime") and len(args) == 1:
+            return np.datetime64(datetime(_raw(args[0])))  # type: ignore[call-arg]
+        if call.module in ("builtins", "__builtin__", "datetime", "decimal") and call.name != "tuple":
+            return Unstorable(f"it is a {call.name}", is_data=call.name not in ("getattr", "range", "slice", "object"))
+        if not args:
+            return Unstorable(f"it is a {call.name} object without data", is_data=False)
+        return self.build(args[0] if len(args) == 1 else args, depth)
+
+    def _numpy(self, call: Call, depth: int) -> Any:
+        if call.name == "_reconstruct":
+            shape, dtype, fortran, data = call.state[-4:]
+            return self._array(data, self._dtype(dtype), shape, "F" if fortran else "C", depth)
+        if call.name == "_frombuffer":
+            data, dtype, shape, order, *axes = call.args
+            if _text(order) == "K" and axes:  # contiguous in another order of its axes
+                return self._array(data, self._dtype(dtype), shape, "C", depth).transpose(axes[0])
+            return self._array(data, self._dtype(dtype), shape, _text(order), depth)
+        if call.name == "scalar":
+            dtype = self._dtype(call.args[0])
+            if dtype.hasobject:
+                return self.build(call.args[1], depth)
+            return np.frombuffer(_raw(call.args[1]), dtype)[0] if dtype.itemsize else ""
+        return Unstorable(
+            f"it is a NumPy {call.name} object", is_data="Masked" in call.name or "mareconstruct" in call.name
+        )
+
+    def _dtype(self, call: Any) -> np.dtype[Any]:
+        if id(call) not in self._dtypes:
+            self._dtypes[id(call)] = _dtype_of(call)
+        return self._dtypes[id(call)]
+
+    def _array(self, data: Any, dtype: np.dtype[Any], shape: Any, order: Any, depth: int) -> NDArray[Any]:
+        if not dtype.hasobject:
+            array = np.frombuffer(_raw(data), dtype).reshape(shape, order=order)
+            return from_bfloat16(array) if dtype is _BFLOAT16 else array
+        if len(data) != math.prod(shape):
+            raise SourceError(f"an object array of shape {shape} holds {len(data)} items: it is corrupt.")
+        array = np.empty(len(data), dtype)
+        for index, element in enumerate(self.build(data, depth)):
+            array[index] = tuple(element) if dtype.names else element
+        return array.reshape(shape)  # object items are listed in C order whatever the memory order was
+
+    def _torch(self, call: Call, depth: int) -> Any:
+        if call.name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            storage = call.args[0]
+            if isinstance(storage, Call):  # a tensor in a plain pickle holds a whole torch file
+                if id(storage) not in self._built:
+                    loaded = _load_old_torch(io.BytesIO(_raw(storage.args[0])), Budget(self._stored_bytes))
+                    self._built[id(storage)] = (loaded, 0, storage)
+                storage = self._built[id(storage)][0]
+            return _tensor(storage, call.args, self._stored_bytes)
+        if call.name.startswith("_rebuild_parameter"):
+            return self.build(call.args[0], depth)
+        if call.name.startswith("_rebuild_from_type"):
+            return self.build(call.args[0](*call.args[2]), depth)
+        if call.name == "TensorDataset":
+            return self.build(call.state["tensors"], depth)
+        return Unstorable(f"it is a torch {call.name} object", is_data="tensor" in call.name.lower())
+
+
+def _consolidated(described: dict[str, Any], memory: NDArray[Any]) -> dict[str, Any]:
+    """A TensorDict whose tensors lie end to end in one block."""
+    leaves = described["leaves"].items()
+    tree = {key: _from_bytes(memory[start:stop], kind, shape) for key, (kind, shape, start, stop, *_) in leaves}
+    groups = {key: child for key, child in described.items() if isinstance(child, dict) and "leaves" in child}
+    return tree | {key: _consolidated(child, memory) for key, child in groups.items()}
+
+
+def _raw(data: Any) -> Any:
+    """Array memory. Before protocol 3, Python 3 wrote bytes as a call that encodes text."""
+    if isinstance(data, Call):
+        data = _raw(data.args[0]) if data.args else b""
+    return data.encode("latin-1") if isinstance(data, str) else data
+
+
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+
+_DTYPES = {
+    "BoolStorage": "?",
+    "ByteStorage": "u1",
+    "CharStorage": "i1",
+    "ShortStorage": "<i2",
+    "IntStorage": "<i4",
+    "LongStorage": "<i8",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": "<u2",
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+    "ComplexFloatStorage": "<c8",
+    "ComplexDoubleStorage": "<c16",
+    "UntypedStorage": "u1",
+    "uint16": "<u2",
+    "uint32": "<u4",
+    "uint64": "<u8",
+}
+
+
+def _storage_key(stored: Stored) -> str:
+    key = stored.reference[2]
+    return key.decode() if isinstance(key, bytes) else str(key)
+
+
+def _load_old_torch(file: IO[bytes], budget: Budget) -> Any:
+    """The recorded content of a file from before torch 1.6: five pickles, then each storage's memory."""
+    magic, _, system = (InertUnpickler(file, budget).load() for _ in range(3))
+    if magic != _OLD_TORCH_MAGIC:
+        raise SourceError("it does not start as a torch file does.")
+    if not system.get("little_endian", True):
+        raise SourceError("it was saved on a big-endian machine. Load and save it again with torch.")
+    unpickler = InertUnpickler(file, budget)
+    content = unpickler.load()
+    kinds = {_storage_key(stored): stored.reference[1].name for stored in unpickler.stored}
+    memory = {}
+    for listed in InertUnpickler(file, budget).load():
+        key = listed.decode() if isinstance(listed, bytes) else listed
+        (count,) = struct.unpack("<q", read_exactly(file, 8))
+        memory[key] = read_exactly(file, count * np.dtype(_DTYPES[kinds[key]]).itemsize)
+    for stored in unpickler.stored:
+        stored.data = memory[_storage_key(stored)]
+    return content
+
+
+def _tensor(storage: Stored, args: tuple[Any, ...], stored_bytes: int) -> Any:
+    """The tensor that the arguments of one of torch's `_rebuild_tensor` functions describe."""
+    _, offset, shape, strides = args[:4]
+    kind = storage.reference[1].name
+    if kind == "UntypedStorage" and len(args) > 6:
+        kind = args[6].name
+    if kind not in _DTYPES:
+        return Unstorable(f"it is a tensor of {kind}")
+    if len(storage.reference) > 5 and storage.reference[5]:  # torch 0.3 could save a view of a storage
+        offset += storage.reference[5][1]
+    dtype = np.dtype(_DTYPES[kind])
+    if math.prod(shape) == 0:
+        return np.empty(shape, dtype)
+    check_decoded_size(math.prod(shape) * dtype.itemsize, stored_bytes)
+    # NumPy refuses an offset or strides that leave the buffer.
+    memory = np.frombuffer(storage.data, np.uint8)
+    array = np.ndarray(shape, dtype, memory, offset * dtype.itemsize, [s * dtype.itemsize for s in strides])
+    return from_bfloat16(array) if kind == "BFloat16Storage" else array
+
+
+def from_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
+    """It is the upper half of a float32, so this is exact."""
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _from_bytes(data: Any, kind: str, shape: Any) -> Any:
+    """A tensor that TensorDict saved as plain memory. `kind` is such as "torch.float32"."""
+    name = kind.removeprefix("torch.")
+    array = np.frombuffer(data, "<u2" if name == "bfloat16" else name, math.prod(shape)).reshape(shape)
+    return from_bfloat16(array) if name == "bfloat16" else array

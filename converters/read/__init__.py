@@ -1,0 +1,1 @@
+"""Reads a part as its recipe says. Nothing here infers anything."""

@@ -1,1 +1,0 @@
-"""Source containers, layouts and exporters."""

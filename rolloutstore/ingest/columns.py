@@ -1,0 +1,364 @@
+"""What the store makes of each key of a source. The majority of the episodes decides, so an error names the odd one."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from rolloutstore import pictures
+from rolloutstore.errors import ArgumentError, CastError, SourceError, unknown_column
+from rolloutstore.format.codec_choice import EVERY_COLUMN
+from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column
+from rolloutstore.ingest.align import Aligned, Counts, UnequalCountsError, align, columns_with_final_row, is_near
+from rolloutstore.ingest.names import (
+    CORE,
+    find_roles,
+    fits_its_name,
+    follows_action,
+    head_of,
+    under,
+    with_head,
+    writable,
+)
+from rolloutstore.ingest.options import Options, is_named, option
+from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, SourceEpisode, UnsettledError
+from rolloutstore.ingest.report import Notes, some
+from rolloutstore.ingest.rows import ARRAYS, LazyRows, mapped, span, whole
+from rolloutstore.ingest.survey import TEXT, Field, Shapes, shapes_of
+from rolloutstore.store.casting import checked_cast
+from rolloutstore.store.write.builder import EpisodeData
+
+COLUMN, VALUE, NOTHING = "column", "value", "nothing"
+_INFOS = ("info", "infos", "env_info", "env_infos", "agent_info", "agent_infos", "extras")
+_T = TypeVar("_T", bound=Hashable)
+
+
+class Rule(Struct, frozen=True):
+    """What becomes of one key: a step column, a per-episode value, or nothing."""
+
+    kind: str
+    name: str = ""
+    role: str | None = None
+    dtype: str = ""
+    shape: tuple[int, ...] = ()  # of a row, or of a whole per-episode value
+    cast: bool = False  # the user chose the dtype, so floats may round
+    final: bool = False
+    history: int = 0
+    may_lack: bool = False  # an episode without this column gets NaN or ""
+    as_json: bool = False  # a per-episode value that has no one dtype and shape is stored as JSON text
+
+    @property
+    def column(self) -> Column:
+        return Column(DTYPES[self.dtype], self.shape, self.history, self.final)
+
+
+Rules = dict[str, Rule]
+
+
+def step_columns(rules: Rules) -> dict[str, Column]:
+    return {rule.name: rule.column for rule in rules.values() if rule.kind == COLUMN}
+
+
+def codecs_for(rules: Rules, options: Options) -> str | dict[str, str]:
+    """The option `codec`, with the source's names turned into the store's."""
+    if isinstance(options.codec, str):
+        return options.codec
+    columns, chosen = {key: rule for key, rule in rules.items() if rule.kind == COLUMN}, {}
+    for name, codec in sorted(options.codec.items(), key=lambda pair: len(pair[0])):
+        if name == EVERY_COLUMN or any(under(rule.name, name) for rule in columns.values()):
+            chosen[name] = codec
+        else:
+            chosen |= {rule.name: codec for key, rule in columns.items() if is_named([name], key, rule.role)}
+    return chosen
+
+
+def common_dtype(dtypes: set[str], shape: tuple[int, ...]) -> str | None:
+    """The dtype that holds them all, unless a mix would hide a change of scale, as between kinds of frames."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    if TEXT in dtypes or (len(shape) > 1 and dtypes & {"bool", "uint8", "uint16"}):
+        return None
+    if "uint64" in dtypes and not any(name.startswith("float") for name in dtypes):
+        return "uint64"  # NumPy would choose float64, which rounds seeds
+    return str(np.result_type(*sorted(dtypes)).name)
+
+
+def may_be_a_stream(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether an array that has no row for each step looks like samples at another rate, and not like one value."""
+    if not shape or shape[0] <= 32:
+        return False
+    if len(shape) == 1:
+        return shape[0] % 64 != 0  # the sizes of embeddings are multiples of 64
+    is_one_picture = len(shape) < 4 and pictures.is_picture(dtype, shape) and min(shape[:2]) > 32
+    return not is_one_picture or (len(shape) == 3 and shape[2] > 4)
+
+
+# Settling the rules.
+
+
+class _Seen(NamedTuple):
+    """A key as some episodes have it."""
+
+    field: Field
+    steps: int
+    episodes: int
+
+
+def _majority(votes: Iterable[tuple[_T, int]]) -> _T:
+    """The first wins a tie."""
+    counts: Counter[_T] = Counter()
+    for choice, weight in votes:
+        counts[choice] += weight
+    return counts.most_common(1)[0][0]
+
+
+def settle(episodes: Mapping[Shapes, int], earlier: Rules, options: Options, notes: Notes) -> Rules:
+    """`earlier` is what the store has already. It can gain per-episode values, but no step column."""
+    total, seen = sum(episodes.values()), defaultdict[str, list[_Seen]](list)
+    for shapes, count in episodes.items():
+        for key, field in shapes.items:
+            seen[key].append(_Seen(field, shapes.length, count))
+    usual = [key for key in seen if 2 * sum(each.episodes for each in seen[key]) >= total]
+    roles = find_roles([key for key in usual if _may_have_a_role(key, seen[key], options)], options.rename)
+    rules = {key: _widened(rule, seen.get(key, [])) for key, rule in earlier.items()}
+    for key in (key for key in seen if key not in earlier):
+        rule = _rule(key, roles.get(key), seen[key], total, options, notes)
+        if rule.kind != COLUMN or (not earlier and (key in usual or rule.may_lack)):
+            rules[key] = rule
+    if not earlier:
+        rules = _with_final_rows(rules, episodes, options)
+    keeps_names = all(shapes.keeps_names for shapes in episodes)
+    return _named(rules, set(earlier), keeps_names, options, notes)
+
+
+def _may_have_a_role(key: str, seen: list[_Seen], options: Options) -> bool:
+    field = seen[0].field
+    has_rows = any(each.field.shape or each.field.fault for each in seen)
+    return has_rows and key not in options.per_episode and fits_its_name(key, field.shape[1:])
+
+
+def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Options, notes: Notes) -> Rule:
+    faults = [each.field.fault for each in seen if each.field.fault]
+    sound = [each for each in seen if not each.field.fault]
+    if options.drops(key, role) or DROPPED in faults:
+        notes.leave_out(repr(key), DROPPED.reason)
+        return Rule(NOTHING, role=role)
+    if not sound and not any(fault.is_data for fault in faults):
+        if faults[0] != EMPTY:
+            notes.leave_out(repr(key), faults[0].reason)
+        return Rule(NOTHING)
+    if not sound:
+        return Rule(COLUMN, role=role, dtype="uint8", may_lack=True)  # `fitted` then refuses each episode that has it
+    if _is_per_episode(key, role, sound, options):
+        shapes = {each.field.shape for each in sound}
+        dtype = common_dtype({each.field.dtype for each in sound}, ())
+        if len(shapes) > 1 or dtype is None or (dtype == TEXT and shapes != {()}):
+            return Rule(VALUE, dtype=TEXT, as_json=True)
+        return Rule(VALUE, dtype=dtype, shape=shapes.pop())
+    sound = [each for each in sound if each.field.shape] or sound
+    shape = _majority((each.field.shape[1:], each.episodes) for each in sound)
+    sound = [each for each in sound if each.field.shape[1:] == shape]
+    dtypes = {each.field.dtype for each in sound}
+    is_everywhere = sum(each.episodes for each in seen) == total and EMPTY not in faults
+    may_lack = not is_everywhere and (head_of(key) in _INFOS or EMPTY in faults) and role not in CORE
+    if may_lack and TEXT not in dtypes:
+        dtypes = {np.result_type("float32", *dtypes).name}
+    dtype = common_dtype(dtypes, shape) or _majority((each.field.dtype, each.episodes) for each in sound)
+    if len(dtypes) > 1 and common_dtype(dtypes, shape):
+        notes.guess(f"{key!r} is {' or '.join(sorted(dtypes))} by episode, and is stored as {dtype}, which holds all")
+    histories = [(each.field.history, each.episodes) for each in sound]
+    history = min(histories)[0] if options.trim else _majority(histories)
+    return Rule(COLUMN, role=role, dtype=dtype, shape=shape, history=history, may_lack=may_lack)
+
+
+def _is_per_episode(key: str, role: str | None, seen: list[_Seen], options: Options) -> bool:
+    if any(under(key, name) for name in options.per_episode):
+        return True
+    if _majority((each.field.is_value or not each.field.shape, each.episodes) for each in seen):
+        return True
+    field, lengths = seen[0].field, {each.steps for each in seen}
+    if field.is_frames or (role is not None and "/" not in key):
+        return False
+    if len({each.field.shape for each in seen}) > 1:
+        # Its size changes, but is always small and never that of the episode: a list of goals, say.
+        return all(each.field.shape[:1] <= (16,) and 4 * math.prod(each.field.shape[:1]) < each.steps for each in seen)
+    if len(lengths) > 1:  # its shape stays while the episodes' lengths change
+        return True
+    return not is_near(field.shape[0], lengths.pop()) and not may_be_a_stream(DTYPES[field.dtype], field.shape)
+
+
+def _with_final_rows(rules: Rules, episodes: Mapping[Shapes, int], options: Options) -> Rules:
+    first = next(iter(episodes))
+    keys = [
+        key for key, rule in rules.items() if rule.kind == COLUMN and (first.is_exact or not follows_action(rule.role))
+    ]
+    counts = [(_counts(rules, shapes), number) for shapes, number in episodes.items()]
+    final = columns_with_final_row(counts, keys, options)
+    # Recorders drop and repeat frames, so one spare frame in one video shows nothing by itself.
+    videos = {key for key, field in first.items if field.encoding == "video"}
+    if final <= videos and sum(episodes.values()) == 1 and not first.is_exact:
+        return rules
+    return rules | {key: replace(rules[key], final=True) for key in final}
+
+
+def _widened(rule: Rule, seen: list[_Seen]) -> Rule:
+    """A store lets a per-episode integer become a float, as when a return of 0 is followed by one of 0.5."""
+    can_widen = rule.kind == VALUE and rule.dtype == "int64" and not rule.cast
+    return replace(rule, dtype="float64") if can_widen and any(each.field.dtype == "float64" for each in seen) else rule
+
+
+def _renamed(name: str, rename: Mapping[str, str]) -> str | None:
+    old = max((old for old in rename if under(name, old)), key=len, default=None)
+    return None if old is None else rename[old] + name[len(old) :]
+
+
+def _named(rules: Rules, settled: set[str], keeps_names: bool, options: Options, notes: Notes) -> Rules:
+    """Gives the new rules their names in the store, and the dtypes that the user asked for."""
+    taken = {rules[key].name: key for key in settled if rules[key].kind != NOTHING}
+    new = [key for key, rule in rules.items() if key not in settled and rule.kind != NOTHING]
+    named, changes = dict(rules), dict[str, None]()
+    for key in sorted(new, key=lambda key: rules[key].kind != COLUMN):  # a column wins a name from a value
+        rule = rules[key]
+        usual = with_head(key, rule.role) if rule.role else key
+        chosen = _renamed(key, options.rename) or _renamed(usual, options.rename)
+        name = chosen or writable(key if keeps_names else usual)
+        while name in taken or (rule.kind == VALUE and name in RESERVED_VALUES):
+            if chosen or (name in taken and _renamed(taken[name], options.rename)):
+                holder = f"{taken[name]!r} has" if name in taken else "the store uses"
+                raise ArgumentError(f"`rename` leaves {key!r} with the name {name!r}, which {holder} too.")
+            name = f"source_{name}"
+        if name != key and not chosen:
+            changes[f"{head_of(key)!r} is stored as {head_of(name)!r}"] = None
+        asked = [old for old in options.dtypes if any(under(spelling, old) for spelling in (key, usual, name))]
+        if rule.dtype == TEXT and {key, name} & set(asked):
+            raise CastError(f"{key!r} holds text, so it cannot be cast to {options.dtypes[asked[0]]}.")
+        if asked and rule.dtype != TEXT:
+            rule = replace(rule, dtype=options.dtypes[max(asked, key=len)], cast=True)
+        taken[name], named[key] = key, replace(rule, name=name)
+    if changes:
+        notes.guess(some(list(changes), 8))
+    return named
+
+
+def check_option_names(options: Options, rules: Rules, others: Iterable[str]) -> None:
+    """`others` are what options may name besides the keys of `rules`."""
+    usual = [with_head(key, rule.role) for key, rule in rules.items() if rule.role]
+    known = [*rules, *(rule.name for rule in rules.values() if rule.name), *usual, *others]
+    for option_name in ("rename", "drop", "dtypes", "per_episode", "bgr", "codec", "resize"):
+        names = getattr(options, option_name) or ()
+        for name in () if isinstance(names, str) else names:
+            if isinstance(name, str) and name != EVERY_COLUMN and not any(under(key, name) for key in known):
+                error = unknown_column(name, dict.fromkeys(known))
+                raise type(error)(f"`{option_name}` does not fit the source. {error}")
+
+
+# Holding one episode to the rules.
+
+
+def _counts(rules: Rules, shapes: Shapes) -> Counts:
+    columns = [(key, field) for key, field in shapes.items if key in rules and rules[key].kind == COLUMN]
+    return Counts(shapes.length, {key: field.shape[0] for key, field in columns if field.shape})
+
+
+def fitted(rules: Rules, shapes: Shapes, options: Options) -> Aligned:
+    """The rows to store of such an episode. Raises a `SourceError` that says why, if it does not fit the rules."""
+    fields = shapes.fields
+    for key, field in fields.items():
+        if key not in rules:
+            raise SourceError(f"it has {key!r}, which the other episodes lack. {_or_drop(key, 'Use')}")
+        if rules[key].kind != NOTHING:
+            _check_field(key, field, rules[key], options)
+    for key, rule in rules.items():
+        if rule.kind == COLUMN and not rule.may_lack and (key not in fields or fields[key].fault):
+            raise SourceError(f"it lacks {key!r}, which the other episodes have. {_or_drop(key, 'Use')}")
+    try:
+        return align(_counts(rules, shapes), [key for key, rule in rules.items() if rule.final], options)
+    except UnequalCountsError as error:
+        key, text = error.key, str(error)
+        if rules[key].role is None and not fields[key].is_frames:
+            text += f" If it is one value for the episode, use {option('per_episode', key)}."
+        group = {field.shape[:1] for name, field in fields.items() if head_of(name) == head_of(key)}
+        is_odd_group = len(group) == 1 and rules[key].role is None  # such as all columns of one sensor's log
+        raise SourceError(f"{text} {_or_drop(head_of(key) if is_odd_group else key, 'Or use')}") from None
+
+
+def _or_drop(key: str, lead: str) -> str:
+    return f"{lead} {option('drop', key)} to leave it out of all episodes."
+
+
+def _check_field(key: str, field: Field, rule: Rule, options: Options) -> None:
+    if field.fault and field.fault.is_data:
+        raise UnsettledError(f"{key!r} cannot be stored: {field.fault.reason}. {_or_drop(key, 'Use')}")
+    if field.fault or rule.as_json:
+        return
+    shape = field.shape if rule.kind == VALUE else field.shape[1:]
+    if shape != rule.shape or (rule.kind == COLUMN and (field.is_value or not field.shape)):
+        usual = f"rows of {rule.shape}" if rule.kind == COLUMN else rule.shape
+        text = f"the shape changes: {key!r} is {field.shape} here, and the other episodes have {usual}."
+        if len(shape) == len(rule.shape) and pictures.is_resized_unasked(key, DTYPES[rule.dtype], rule.shape):
+            height, width = rule.shape[1:] if pictures.has_channels_first(rule.shape) else rule.shape[:2]
+            text += f" Use --resize {height}x{width} (resize=({height}, {width})) to give all frames one size."
+        raise SourceError(f"{text} {_or_drop(key, 'Use')}")
+    is_cast = (rule.cast or rule.may_lack) and TEXT not in (field.dtype, rule.dtype)
+    if not is_cast and common_dtype({field.dtype, rule.dtype}, shape) != rule.dtype:
+        text = f"the dtype changes: {key!r} is {field.dtype} here, and {rule.dtype} in the other episodes."
+        if TEXT not in (field.dtype, rule.dtype):
+            text += f" To cast all to one in a new store, use --dtypes {key}={np.result_type(field.dtype, rule.dtype)}."
+        raise SourceError(f"{text} {_or_drop(key, 'Use')}")
+    if rule.kind == COLUMN and (field.history < rule.history or (field.history > rule.history and not options.trim)):
+        raise SourceError(
+            f"{key!r} has {field.history} frames before its first row, and {rule.history} in the other episodes. "
+            f"Use {option('trim')} to keep the fewest."
+        )
+
+
+def stored_form(episode: SourceEpisode, rules: Rules, options: Options, source: str, place: str) -> EpisodeData:
+    """`source` is the episode's name in the store, and `place` its name in errors."""
+    try:
+        aligned = fitted(rules, shapes_of(episode), options)
+    except SourceError as error:
+        raise SourceError(f"{place}: {error}") from None
+    columns, history, meta = {}, {}, {}
+    for key, rule in rules.items():
+        value = episode.values.get(key, EMPTY)
+        array = value.value if isinstance(value, Attribute) else value
+        cast = partial(_cast, rule=rule, what=f"{place}: {key!r}")
+        if rule.kind == VALUE and isinstance(array, ARRAYS) and 0 not in array.shape:
+            meta[rule.name] = _as_text(whole(array)) if rule.dtype == TEXT else cast(whole(array))
+        elif rule.kind == COLUMN and key in aligned.rows:
+            rows = span(array, aligned.rows[key].start, aligned.rows[key].stop)
+            columns[rule.name] = rows if rows.dtype == DTYPES[rule.dtype] else mapped(rows, cast)
+            if rule.history:
+                before = episode.history[key]
+                history[rule.name] = mapped(span(before, len(before) - rule.history, len(before)), cast)
+        elif rule.kind == COLUMN:
+            columns[rule.name] = _blank_rows(aligned.steps + rule.final, rule)
+    return EpisodeData(aligned.steps, columns, history, meta, source)
+
+
+def _as_text(array: NDArray[Any]) -> str:
+    is_plain_text = array.dtype.hasobject and not array.ndim
+    return str(array.item()) if is_plain_text else json.dumps(array.tolist(), ensure_ascii=False)
+
+
+def _blank_rows(count: int, rule: Rule) -> LazyRows:
+    filler, dtype = "" if rule.dtype == TEXT else np.nan, DTYPES[rule.dtype]
+    return LazyRows((count, *rule.shape), dtype, lambda a, b: np.full((b - a, *rule.shape), filler, dtype))
+
+
+def _cast(rows: NDArray[Any], rule: Rule, what: str) -> NDArray[Any]:
+    if rule.dtype == TEXT:
+        return rows
+    result = checked_cast(rows, rule.dtype, what)
+    if not rule.cast and rows.dtype.kind in "iu" and result.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            if (result.astype(rows.dtype) != rows).any():
+                raise SourceError(f"{what} has integers that {rule.dtype}, its dtype in other episodes, would round.")
+    return result

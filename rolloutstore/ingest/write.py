@@ -1,0 +1,179 @@
+"""Writes a plan: workers stage segments, and this process commits them in order."""
+
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rolloutstore.errors import PathExistsError, SchemaError, SourceError
+from rolloutstore.format.codec_choice import CodecChoice
+from rolloutstore.format.manifest import Manifest, read_attachment
+from rolloutstore.format.schema import Column
+from rolloutstore.ingest.columns import Rules, codecs_for, step_columns, stored_form
+from rolloutstore.ingest.journal import ATTACHMENT, Journal, encode, episode_name, from_ranges
+from rolloutstore.ingest.plan import Plan, Selection
+from rolloutstore.ingest.protocol import SourceEpisode
+from rolloutstore.ingest.report import Problem, progress_bar, refusal
+from rolloutstore.ingest.rows import FileError, LateDamageError
+from rolloutstore.ingest.source import Source
+from rolloutstore.ingest.survey import read_part
+from rolloutstore.media.rows import MediaError, encoded_of
+from rolloutstore.store.write.builder import EpisodeData, SegmentBuilder, StagedSegment
+from rolloutstore.store.write.garbage import collect
+from rolloutstore.store.write.staging import Staging
+from rolloutstore.store.write.transaction import Change, transaction
+from rolloutstore.workers import Workers
+
+# A large file spans many segments. Each worker keeps the part that it is in, so that it is opened and cut once.
+_open = threading.local()
+
+
+@dataclass(frozen=True)
+class Staged:
+    segment: StagedSegment | None
+    episodes: int  # dealt with, the failed ones too
+    failures: list[tuple[str, int, str]]  # the part, the episode in it, and why
+
+
+def stage(source: Source, rules: Rules, prefix: str, selections: list[Selection], folder: Path, skip: bool) -> Staged:
+    codecs = codecs_for(rules, source.options)
+    # A cluster runs a task again when its worker dies, so each attempt has its own folder.
+    builder = SegmentBuilder(folder / uuid.uuid4().hex, codecs)
+    choice, columns = CodecChoice(codecs), step_columns(rules)
+    failures, count = [], 0
+    for selection in selections:
+        name = selection.part.name
+        for index in from_ranges(selection.episodes):
+            count += 1
+            try:
+                episode = _episode(source, selection, index)
+                own_name, place = episode_name(prefix, name, episode.label), source.place(name, episode.label)
+                data = stored_form(episode, rules, source.options, own_name, place)
+                _check_kept_frames(data, choice, columns, place)
+                builder.add(data)
+            except (SourceError, SchemaError) as error:
+                _forget_open_part()
+                failures.append((name, index, _failure(error, source.place(name), index, skip)))
+    return Staged(builder.finish() if builder.episodes else None, count, failures)
+
+
+def _failure(error: Exception, place: str, index: int, skip: bool) -> str:
+    """Why an episode is skipped. Raises if it may not be."""
+    text = str(error) if isinstance(error, FileError) or place in str(error) else f"{place}: {error}"
+    if isinstance(error, LateDamageError) and index > 0:
+        raise SourceError(
+            f"{text} Its earlier episodes may be wrong too, so it cannot be skipped. "
+            "Restore or remove it, and convert into a new store."
+        ) from error
+    if not skip:
+        raise (refusal([Problem(text)], skip) if isinstance(error, SourceError) else type(error)(text)) from error
+    return text
+
+
+def _check_kept_frames(episode: EpisodeData, choice: CodecChoice, columns: dict[str, Column], place: str) -> None:
+    """Frames that are stored still encoded are decoded once now, so that training never meets a corrupt one."""
+    for name, rows in [*episode.columns.items(), *episode.history.items()]:
+        encoded = encoded_of(rows)
+        if encoded is not None and choice.encoding_for(name, columns[name]).keeps(encoded):
+            eighth = (-(-encoded.shape[1] // 8), -(-encoded.shape[2] // 8))  # the size that decodes fastest
+            try:
+                deque(encoded.decode(np.arange(len(encoded)), eighth), maxlen=0)
+            except MediaError as error:
+                raise SourceError(f"{place}: in {name!r}, {error}.") from error
+
+
+def _episode(source: Source, selection: Selection, index: int) -> SourceEpisode:
+    key = (source.run, selection.part.name)
+    if getattr(_open, "key", None) != key:
+        _forget_open_part()
+        episodes = read_part(source, selection.part)
+        if source.fingerprint(selection.part) != selection.fingerprint:
+            raise SourceError("it changed during the conversion. Run the command again when it is complete.")
+        _open.key, _open.episodes = key, episodes
+    episode: SourceEpisode = _open.episodes[index]
+    if index == len(_open.episodes) - 1:
+        _forget_open_part()
+    return episode
+
+
+def _forget_open_part() -> None:
+    vars(_open).clear()
+
+
+class Run:
+    """Commits to a store that no other conversion may touch meanwhile."""
+
+    def __init__(self, root: Path, manifest: Manifest, journal: Journal, journals: list[Journal], plan: Plan) -> None:
+        self._root, self._journal, self._journals, self._plan = root, journal, journals, plan
+        self._expected = _progress_of(manifest)
+        self._was_empty = manifest.next_id == 0
+        # Until its first run ends, a store has no replaced files that a reader could still need.
+        self._grace = None if manifest.conversion is None or manifest.conversion["finished"] else 0
+        self.done = self.added = 0
+
+    def write(self, source: Source, workers: Workers, skip: bool, progress: bool) -> None:
+        plan, journal = self._plan, self._journal
+        if plan.segments:
+            collect(self._root, self._grace)  # what an interrupted run left may be filling the disk
+            with self._commit() as change:
+                change.attach(ATTACHMENT, encode(self._journals))
+                earlier = Manifest("") if self._was_empty else change.manifest
+                change.update(alignment=earlier.alignment or plan.alignment, attrs=plan.attrs | dict(earlier.attrs))
+            with Staging(self._root) as staging:
+                tasks = [
+                    (source, journal.rules, journal.prefix, selections, staging.new_directory(), skip)
+                    for selections in plan.segments
+                ]
+                try:
+                    with (
+                        workers.results(stage, tasks) as results,
+                        progress_bar("Converting", plan.episodes, "episode", progress) as bar,
+                    ):
+                        for staged in results:
+                            self._append(staged)
+                            bar.update(staged.episodes)
+                finally:
+                    _forget_open_part()
+        if self._was_empty and not self.added:
+            raise refusal([Problem(text) for text in journal.skipped], skip)
+        journal.close_queue(self.done)
+        with self._commit(finished=True) as change:
+            if read_attachment(self._root, change.manifest, ATTACHMENT) != encode(self._journals):
+                change.attach(ATTACHMENT, encode(self._journals))
+        collect(self._root, self._grace)
+
+    def _append(self, staged: Staged) -> None:
+        self.done += staged.episodes
+        for name, index, message in staged.failures:
+            self._journal.entries[name].failed.append(index)
+            self._journal.skipped.append(message)
+        with self._commit() as change:
+            if staged.segment is not None:
+                change.append(staged.segment)
+            if staged.failures:
+                change.attach(ATTACHMENT, encode(self._journals))
+        self.added += staged.episodes - len(staged.failures)
+
+    @contextmanager
+    def _commit(self, finished: bool = False) -> Iterator[Change]:
+        with transaction(self._root) as change:
+            if _progress_of(change.manifest) != self._expected:
+                raise PathExistsError(f"Another conversion is writing to {str(self._root)!r}. Let that one finish.")
+            state = {**(change.manifest.conversion or {}), "finished": finished, "done": 0 if finished else self.done}
+            state["segment_bytes"] = self._plan.segment_bytes
+            if finished:
+                del state["segment_bytes"]
+            change.update(conversion=state)
+            yield change
+        self._expected = _progress_of(change.manifest)
+
+
+def _progress_of(manifest: Manifest) -> tuple[Any, ...]:
+    state = manifest.conversion or {}
+    return state.get("finished"), state.get("done"), manifest.attachments.get(ATTACHMENT)
