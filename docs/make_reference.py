@@ -14,7 +14,7 @@ from rolloutstore.format.schema import Column
 from rolloutstore.store.episode import LazyRows
 from rolloutstore.writing.open_episode import OpenEpisode
 
-MODULES = ["rolloutstore", "rolloutstore.gym"]
+MODULES = ["rolloutstore", "rolloutstore.gym", "rolloutstore.compat", "rolloutstore.ingest.protocol"]
 # What fields, samplers and columns offer to the rest of the package, and what only trainers call.
 INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "normalizer", "schedule", "order", "arguments"}
 INTERNAL |= {"item", "in_array", "batch_sampler"}

@@ -15,10 +15,10 @@ from torch.utils.data import Dataset
 
 from rolloutstore.api import Store, open_store
 from rolloutstore.arguments import integers, whole_number
+from rolloutstore.compat.cached import converted
 from rolloutstore.errors import ArgumentError, PathNotFoundError, UnknownEpisodeError, unknown_column
 from rolloutstore.format.schema import VIDEO_KEYS
 from rolloutstore.indices import Indices
-from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.lerobot_view import COUNTERS, INFO, TASK, LeRobotView
 from rolloutstore.store.episode import as_positions
@@ -35,6 +35,11 @@ class LeRobotDataset(Dataset[dict[str, Any]]):
         and `<feature>_is_pad` marks them.
     episodes: the values of `episode_index` to serve.
     image_transforms: called on each camera's tensor.
+
+    >>> from rolloutstore.compat import LeRobotDataset
+    >>> dataset = LeRobotDataset("car.rollouts", delta_timestamps={"action": [0.0, 0.1]})
+    >>> tuple(dataset[0]["action"].shape)
+    (2, 3)
     """
 
     def __init__(

@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 
 from rolloutstore.api import Store, open_store
 from rolloutstore.arguments import whole_number
+from rolloutstore.compat.cached import converted
 from rolloutstore.errors import ArgumentError, PathNotFoundError
-from rolloutstore.ingest.cached import converted
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.sampling.fields import Field
 from rolloutstore.sampling.windows import Windows
@@ -44,6 +44,11 @@ class RolloutSequenceDataset(_RolloutDataset):
     `root` is a store, or a folder of rollouts, which is converted once. The last `num_val_rollouts` episodes
     are the test split. `transform` gets the `seq_len + 1` observations as one float32 array. Row i of the other
     three, also float32, is the step from `obs[i]` to `next_obs[i]`. `buffer_size` has no effect.
+
+    >>> from rolloutstore.compat import RolloutSequenceDataset
+    >>> train = RolloutSequenceDataset("car.rollouts", 8, lambda frames: frames / 255, num_val_rollouts=2)
+    >>> train.load_next_buffer()
+    >>> obs, action, reward, terminal, next_obs = train[0]
     """
 
     def __init__(
@@ -74,7 +79,14 @@ class RolloutSequenceDataset(_RolloutDataset):
 
 
 class RolloutObservationDataset(_RolloutDataset):
-    """Items are `transform(frame)`, one for each step. The other arguments are RolloutSequenceDataset's."""
+    """Items are `transform(frame)`, one for each step. The other arguments are RolloutSequenceDataset's.
+
+    >>> from rolloutstore.compat import RolloutObservationDataset
+    >>> frames = RolloutObservationDataset("car.rollouts", None, train=False, num_val_rollouts=2)
+    >>> frames.load_next_buffer()
+    >>> frames[0].shape
+    (16, 16, 3)
+    """
 
     def __init__(
         self,

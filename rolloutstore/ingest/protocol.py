@@ -1,20 +1,19 @@
 """What a package adds under the entry-point group `rolloutstore.converters`, and the values that it deals in.
 
 A `Container` turns a file into dicts, lists and arrays, in which the episodes are then looked for. A named format,
-`FileFormat` or `FolderFormat`, states its episodes itself.
+`FileFormat` or `FolderFormat`, states its episodes itself. Its functions get a `reading`: `reading.load(path)` reads a
+file with its container, `reading.attrs` becomes the store's attributes, and `reading.leave_out(what, why)` tells the
+user of data that is not stored.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.ingest.rows import Array
-
-if TYPE_CHECKING:
-    from rolloutstore.ingest.source import Reading
 
 __all__ = ["Container", "FileFormat", "FolderFormat", "Part"]
 
@@ -27,6 +26,9 @@ class Container:
 
     `read(path)` returns the file's content as dicts, lists, NumPy arrays, numbers and text. It is called for
     files whose name ends in one of `suffixes`, and for folders that hold a file named in `markers`.
+
+    >>> from rolloutstore.ingest.protocol import Container
+    >>> FLOATS = Container(read=lambda path: {"obs": np.fromfile(path, "<f4")}, suffixes=(".f32",))
     """
 
     read: Callable[[Path], Any]
@@ -40,19 +42,29 @@ class FileFormat:
 
     `recognises(content)` is asked of what a container read. `episodes(content, reading)` then yields a dict of
     arrays for each episode, with scalars and text as its per-episode values.
+
+    >>> from rolloutstore.ingest.protocol import FileFormat
+    >>> RUNS = FileFormat(
+    ...     name="runs",
+    ...     recognises=lambda content: isinstance(content, dict) and "runs" in content,
+    ...     episodes=lambda content, reading: content["runs"],
+    ... )
     """
 
     name: str
     recognises: Callable[[Any], bool]
-    episodes: "Callable[[Any, Reading], Episodes]"
+    episodes: "Callable[[Any, Any], Episodes]"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Part:
     """Files of a folder that are read together. Workers, resuming and skipping go by parts.
 
     `name` stays the same as the folder grows. It and `files` are relative to the folder, with `/`. `detail` is
     anything small that pickles.
+
+    >>> from rolloutstore.ingest.protocol import Part
+    >>> part = Part(name="run 3", files=("3/states.npy", "3/actions.npy"))
     """
 
     name: str
@@ -66,20 +78,28 @@ class FolderFormat:
 
     `find(folder, names, reading)` is asked of every folder, with the names in it, and returns no parts unless the
     folder is its own. `episodes(folder, part, reading)` yields a dict of arrays for each episode of a part.
+
+    >>> from rolloutstore.ingest.protocol import FolderFormat, Part
+    >>> def find(folder, names, reading):
+    ...     return [Part(name=name, files=(name,)) for name in names if name.startswith("lab_run")]
+    >>> LAB = FolderFormat(name="lab", find=find, episodes=lambda folder, part, reading: [np.load(folder / part.name)])
     """
 
     name: str
-    find: "Callable[[Path, Sequence[str], Reading], Iterable[Part]]"
-    episodes: "Callable[[Path, Part, Reading], Episodes]"
+    find: Callable[[Path, Sequence[str], Any], Iterable[Part]]
+    episodes: "Callable[[Path, Part, Any], Episodes]"
 
 
 @dataclass(frozen=True)
 class Unstorable:
-    """Stands where a value cannot be stored, so that the report can list it."""
+    """Stands where a value cannot be stored. If it is data, the conversion stops until the user drops it."""
 
     reason: str
-    is_unreadable: bool = False  # it is data that could not be read, so only `drop` may leave it out
-    content: Any = field(default=None, compare=False)  # for a named format that knows what it means
+    is_data: bool = True  # False for what cannot be an episode's data, such as a function in a pickle
+
+
+EMPTY = Unstorable("it is empty", is_data=False)
+DROPPED = Unstorable("`drop` names it", is_data=False)
 
 
 @dataclass(frozen=True)
@@ -89,24 +109,22 @@ class Attribute:
     value: Any
 
 
-Value = Array | Attribute | Unstorable
-
-
 @dataclass
 class SourceEpisode:
-    """An episode under the source's own names.
+    """An episode under the source's own names. Until it is cut, it may hold the rows of several.
 
-    Which values are step columns is settled later, over all episodes: a vector of three in an episode of
-    three steps looks like one.
+    Which arrays are step columns is settled later, over all episodes: in an episode of three steps, a goal of three
+    numbers looks like a column.
     """
 
     length: int
-    values: dict[str, Value]
+    values: dict[str, Any]  # arrays, `Attribute`s and `Unstorable`s
     label: str = ""  # where it lies in a file of several
     history: dict[str, Array] = field(default_factory=dict)
     alignment: str | None = None
+    is_whole: bool = True  # the source lists it as one episode, so that only `boundaries` may cut it
     keeps_names: bool = False  # `actions` is then not stored as `action`
-    any_final_row: bool = False  # a final row is stated, so a column of any name may have one
+    is_exact: bool = False  # an export: any column may have a final row, and text is never a path
 
 
 Episodes = Iterable[Mapping[str, Any] | SourceEpisode]

@@ -28,7 +28,7 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise missing_extra("Reading or writing JPEG and video frames", "video") from error
+        raise missing_extra("Reading or writing this kind of camera frame", "video") from error
 
 
 class EncodedRows(ABC):
