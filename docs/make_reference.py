@@ -82,7 +82,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
 
 
 def _command(name: str) -> Iterator[str]:
-    parent = click.Context(main, info_name="rolloutstore", terminal_width=100, max_content_width=100)
+    parent = click.Context(main, info_name="rolloutstore", terminal_width=100, **main.context_settings)
     command = main.get_command(parent, name)
     yield f"### rolloutstore {name}"
     yield f"```text\n{command.get_help(click.Context(command, parent, name))}\n```"
