@@ -68,3 +68,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_tour_names_files_that_exist():
+    tour = prose(ROOT / "docs/code-map.md")
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.h))`", tour)
+    assert len(paths) > 40
+    assert [path for path in paths if not any((home / path).exists() for home in (ROOT, ROOT / "rolloutstore"))] == []
