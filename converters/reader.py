@@ -118,7 +118,7 @@ def _nothing_to_convert(start: Path, source: Source, files: Mapping[str, int]) -
     only = f", only {some(sorted(files, key=lambda name: -files[name]), 3)}" if files else ""
     if source.options.files:
         return SourceError(f"{start} has nothing to convert that fits `files`, {source.options.files}{only}.")
-    return SourceError(f"{start} holds nothing to convert{only}. docs/sources.md lists what is.\n{READ_HINT}")
+    return SourceError(f"{start} holds nothing to convert{only}. docs/sources.md lists the formats.\n{READ_HINT}")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from rolloutstore.errors import ArgumentError, SchemaError, add_note, unknown_co
 from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import RESERVED_VALUES, Column, Schema, describe
 from rolloutstore.kernel.draw import locate
+from rolloutstore.messages import counted
 from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.writing.episode_input import as_ragged_rows, flatten
 from rolloutstore.writing.new_segment import Rows, as_values
@@ -126,7 +127,7 @@ class UserFunction(ABC):
         if self._outputs is None or len(self._outputs) != len(parts):
             raise with_advice(
                 ArgumentError,
-                f"The function returned {len(parts)} unnamed values, and outputs is {self._outputs}.",
+                f"The function returned {counted(len(parts), 'unnamed value')}, but outputs is {self._outputs}.",
                 "Return a dict, or name each value, as in outputs=['mu', 'logvar'].",
                 "Return a dict, or name each value, as in -o mu -o logvar.",
             )

@@ -213,7 +213,7 @@ class Mix(_Dataset):
 
     def __init__(self, sources: Mapping[str, Windows], *, weights: Mapping[str, float] | None = None) -> None:
         if not (isinstance(sources, Mapping) and sources and all(isinstance(w, Windows) for w in sources.values())):
-            raise ArgumentError(f"Mix takes a dict from names to Windows, not {sources!r:.80}.")
+            raise ArgumentError("Mix takes a dict from names to Windows, as in rs.Mix({'sim': a, 'real': b}).")
         names, shares = list(sources), None if weights is None else shares_of(weights, list(sources))
         self._mixture = Mixture([mixture_of(windows).sources[0] for windows in sources.values()], names, shares)
 

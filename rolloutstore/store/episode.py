@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rolloutstore.errors import ArgumentError, OutOfRangeError
+from rolloutstore.errors import ArgumentError, OutOfRangeError, UnknownColumnError
 from rolloutstore.format.storage import slices
 from rolloutstore.store.column_view import ColumnView
 from rolloutstore.store.snapshot import Snapshot
@@ -164,6 +164,8 @@ class Episode:
     def __getitem__(self, name: str) -> LazyRows:
         if not isinstance(name, str):
             raise ArgumentError(f"An episode is indexed by column name first, as in episode['obs'][{name!r}].")
+        if name in self._snapshot.schema.values:
+            raise UnknownColumnError(f"{name!r} is a per-episode value. Read it as episode.meta[{name!r}].")
         view = self._snapshot.column(name)
         return LazyRows(view, len(self) + view.column.final)
 

@@ -121,9 +121,12 @@ def split_of(
         count = round(share * len(codes)) if exact else int((draws < share).sum())
         wants_both = 0 < share < 1 and len(codes) > 0
     if wants_both and not 0 < count < len(codes):
+        nearest = share if isinstance(share, Integral) else round(share * len(codes))
+        fitting = min(max(1, int(nearest)), len(codes) - 1)
+        advice = "Pass exact=True" if fitting == nearest else f"Even exact=True would. Use split({fitting})"
         raise ArgumentError(
             f"split({share}) would hold out {min(count, len(codes))} of {len(codes)} {what}, and leave one side empty. "
-            "Pass exact=True to hold out the share to the nearest one, or an integer to hold out that many."
+            + (f"{advice} to hold out {fitting}." if fitting > 0 else "A split needs at least two.")
         )
     limit = float(share), 0
     if (exact or isinstance(share, Integral)) and 0 < count < len(codes):

@@ -134,8 +134,7 @@ class Stats(_PicklesPlainly):
             raise ArgumentError(f"quantiles must be a lower and a higher share, such as (0.01, 0.99), not {shares}.")
         if not self.quantiles.keys() >= set(shares):
             raise ArgumentError(
-                f"These statistics have the quantiles {list(self.quantiles)}. "
-                f"Take them with store.stats(name, quantiles={tuple(shares)})."
+                f"These statistics were taken without those quantiles. Pass quantiles={tuple(shares)} to stats() too."
             )
         return self.quantiles[shares[0]], self.quantiles[shares[1]]
 

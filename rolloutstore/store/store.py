@@ -83,6 +83,8 @@ class ReadOnlyStore:
 
     def __getitem__(self, key: Any) -> Episode | Self:
         """An episode by position, or a view for a slice, a list of positions or a mask."""
+        if isinstance(key, str):
+            raise ArgumentError(f"A store is indexed by episode first, as in store[0][{key!r}].")
         positions = np.arange(len(self))[key] if isinstance(key, slice) else as_positions(key, len(self), "episode")
         chosen = self._snapshot.take(positions.reshape(-1))
         if not positions.ndim:

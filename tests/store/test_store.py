@@ -154,7 +154,7 @@ def test_reads_are_right_when_files_outnumber_the_map_cache(tmp_path, monkeypatc
         (lambda s: s.split(0.1, by="tusk"), KeyError, "Did you mean 'task'"),
         (lambda s: s.split(10.0), ValueError, "from 0 to 1"),
         (lambda s: s[7], IndexError, "there are 7"),
-        (lambda s: s["obs"], ValueError, "integers"),
+        (lambda s: s["obs"], ValueError, "by episode first"),
         (lambda s: s[0]["action"][5], IndexError, "there are 5"),
         (lambda s: s[:2].by_id(5), KeyError, "outside this view"),
     ],

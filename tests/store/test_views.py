@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import numpy as np
 import pyarrow.compute as pc
@@ -114,3 +115,19 @@ def test_meta_and_attrs_refuse_assignment_and_copy_plainly(small):
     for plain in (copy.deepcopy(attrs), pickle.loads(pickle.dumps(attrs))):
         plain["names"]["x"].append("b")
         assert small.set_attrs(plain).attrs == {"names": {"x": ["a", "b"]}}
+
+
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.99, 7])
+def test_the_advice_of_a_refused_split_works(tmp_path, share):
+    with rs.Writer(tmp_path / "s") as writer:
+        for _ in range(3):
+            writer.add({"x": [0]})
+    store, followed = rs.open(tmp_path / "s"), 0
+    for seed in range(20):
+        try:
+            store.split(share, seed=seed)
+        except rs.ArgumentError as error:
+            count = re.search(r"Use split\((\d+)\)", str(error))
+            assert all(store.split(int(count[1]), seed=seed) if count else store.split(share, seed=seed, exact=True))
+            followed += 1
+    assert followed
