@@ -28,6 +28,7 @@ from .loading.loader import Loader as Loader
 from .pool import Pool as Pool
 from .remote.transfer import pull as pull
 from .remote.transfer import push as push
+from .sampling.fields import Augment as Augment
 from .sampling.fields import Field as Field
 from .sampling.fields import Goal as Goal
 from .sampling.fields import Latent as Latent

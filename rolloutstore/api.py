@@ -228,15 +228,19 @@ def open_store(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float = CACHE_BYTES,
+    frame_cache_bytes: float | None = None,
 ) -> Store:
     """Opens a snapshot of the store in a folder or at a URL. Columns are mapped when they are first read.
 
     What is read from a URL is kept in `cache_dir`, by default the user's cache folder, up to `cache_bytes`. A folder
     is cached only if `cache_dir` is given, as for a slow mount. docs/remote.md lists the `storage_options`.
 
+    Shuffled reading keeps the JPEG and video frames that it decodes in TMPDIR, up to `frame_cache_bytes`. That is a
+    quarter of the memory by default, and 0 keeps none.
+
     >>> store = rs.open("car.rollouts")
     """
-    snapshot = latest_snapshot(files_of(path, storage_options, cache_dir, cache_bytes))
+    snapshot = latest_snapshot(files_of(path, storage_options, cache_dir, cache_bytes, frame_cache_bytes))
     conversion = snapshot.manifest.conversion
     if conversion is not None and not conversion["finished"]:
         warn(
@@ -285,7 +289,9 @@ def compact(store: Store | str | os.PathLike[str], *, grace: float | None = None
     grace = compaction.usual_grace(root) if grace is None else number_between("grace", grace, 0, math.inf)
     with tqdm(desc="compact", unit="step", unit_scale=True, leave=False, disable=None, delay=1) as bar:
         compaction.compact(root, grace, bar.update)
-    return store.refresh() if isinstance(store, Store) else Store(latest_snapshot(root))
+    return (
+        store.refresh() if isinstance(store, Store) else Store(latest_snapshot(files_of(root, frame_cache_bytes=None)))
+    )
 
 
 def repair(store: Store | str | os.PathLike[str]) -> Repair:
@@ -306,12 +312,13 @@ def wait_for(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float = CACHE_BYTES,
+    frame_cache_bytes: float | None = None,
 ) -> Store:
     """Opens the store once it exists and has this many steps and episodes. The other options are those of `open`.
 
     >>> store = rs.wait_for("car.rollouts", steps=100, timeout=60)
     """
-    files, began = files_of(path, storage_options, cache_dir, cache_bytes), time.monotonic()
+    files, began = files_of(path, storage_options, cache_dir, cache_bytes, frame_cache_bytes), time.monotonic()
     store = None
     while True:
         try:

@@ -131,7 +131,8 @@ class Export:
 
     def read(self, name: str, positions: Indices, steps: Indices, count: int = 1) -> NDArray[Any]:
         """`count` rows from a step of each of these episodes."""
-        return self._counted(self.snapshot.column(name).read(positions[:, None], steps[:, None] + np.arange(count)))
+        view = self.snapshot.column(name)
+        return self._counted(view.read(positions[:, None], steps[:, None] + np.arange(count), cached=False))
 
     def filled_values(self, name: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """A per-episode value, with NaN, 0 or "" where an episode lacks it, and which episodes have it."""

@@ -148,8 +148,8 @@ class LeRobotView:
         from PIL import Image  # its histogram is several times as fast as NumPy's
 
         counts, frames = np.zeros((3, 256), np.int64), 0
-        for piece in self._pieces(column.row_bytes, _SAMPLED_FRAMES):
-            rows = self.rows(key, *piece)
+        for episodes, steps in self._pieces(column.row_bytes, _SAMPLED_FRAMES):
+            rows = self.snapshot.column(self.columns[key]).read(episodes, steps + self.offset(key), cached=False)
             counts += np.reshape(Image.fromarray(rows.reshape(-1, *column.shape[1:])).histogram(), (3, 256))
             frames += len(rows)
         shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255

@@ -80,26 +80,24 @@ def resized(rows: NDArray[Any], size: Size) -> NDArray[Any]:
         return rows
     out = np.empty((len(rows), *shape), rows.dtype)
     if rows.dtype == np.uint8 and rows.shape[3:] == (3,):
-        for frame, result in zip(rows, out, strict=True):
-            result[...] = resized_frame(frame, size)
+        for frame, result in zip(rows, out, strict=True):  # Pillow is quicker with all three colours at once
+            result[...] = np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
         return out
     planes, target = (as_planes(array, has_channels_first(rows.shape[1:])) for array in (rows, out))
-    is_exact = rows.dtype.kind == "f" or rows.dtype == np.uint8
     for index in np.ndindex(planes.shape[:2]):
-        image = Image.fromarray(np.ascontiguousarray(planes[index], None if rows.dtype == np.uint8 else np.float32))
-        plane = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
-        target[index] = plane if is_exact else np.rint(plane)
+        target[index] = resized_plane(planes[index], size)
     return out
 
 
-def resized_frame(frame: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
-    """As `resized`, for one RGB or grey frame. Pillow is quicker with all three colours at once."""
+def resized_plane(
+    plane: NDArray[Any], size: Size, box: tuple[float, float, float, float] | None = None
+) -> NDArray[Any]:
+    """As `resized`, for one channel, or for the part of it that `box` gives as left, top, right and bottom."""
     from PIL import Image
 
-    if frame.shape[:2] == size:
-        return frame
-    image = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
-    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)).reshape(*size, *frame.shape[2:])
+    image = Image.fromarray(np.ascontiguousarray(plane, None if plane.dtype == np.uint8 else np.float32))
+    result = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+    return (np.rint(result) if plane.dtype == np.uint16 else result).astype(plane.dtype, copy=False)
 
 
 def block_means(frames: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -1,7 +1,8 @@
-"""What differs between Linux, macOS and Windows: locks, durability, maps and the cores that may be used."""
+"""What differs between Linux, macOS and Windows: locks, durability, maps, users, and usable cores and memory."""
 
 import errno
 import os
+import stat
 import struct
 import sys
 import time
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from rolloutstore.errors import StorageError
 
 if sys.platform == "win32":
+    import ctypes
     import msvcrt
 else:
     import fcntl
@@ -46,6 +48,14 @@ class FileLock:
     def is_open(self) -> bool:
         """False once closed, and in a forked child."""
         return getattr(self, "_process", None) == os.getpid()
+
+    @property
+    def is_at_its_path(self) -> bool:
+        """False once the file was removed or replaced, so that the lock keeps nobody out."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
 
     def acquire(self, *, wait: bool = True) -> bool:
         try:
@@ -189,3 +199,39 @@ def usable_cores() -> int:
     import loky  # takes as long to import as a store takes to open
 
     return int(loky.cpu_count())
+
+
+@cache
+def usable_memory() -> int:
+    """The bytes that this process may use, within the limits of its container or its job."""
+    if sys.platform == "win32":
+        kilobytes = ctypes.c_uint64()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
+        return 1024 * kilobytes.value
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        limits += cgroup_memory_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
+    return min(limits)
+
+
+def cgroup_memory_limits(memberships: str, mount: Path) -> list[int]:
+    """Of a process's groups and of all that hold them, in versions 1 and 2 of cgroups."""
+    files = []
+    for line in memberships.splitlines():
+        _, controllers, group = line.split(":", 2)
+        for folder in (Path(group[1:]), *Path(group[1:]).parents):
+            files += [mount / "memory" / folder / "memory.limit_in_bytes"] if "memory" in controllers.split(",") else []
+            files += [] if controllers else [mount / folder / "memory.max", mount / folder / "memory.high"]
+    return [int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit()]
+
+
+def user_id() -> int:
+    """0 on Windows, where each user has a temporary folder of their own."""
+    return 0 if sys.platform == "win32" else os.geteuid()
+
+
+def is_private_folder(path: Path) -> bool:
+    """Whether it is a folder, and no link to one, that only this user can enter."""
+    status = path.lstat()
+    is_private = sys.platform == "win32" or (status.st_uid == user_id() and not status.st_mode & 0o077)
+    return stat.S_ISDIR(status.st_mode) and is_private

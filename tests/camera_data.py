@@ -1,12 +1,15 @@
 """Frames that show their own numbers, and video files of them in the shapes that recorders leave."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 
 import av
 import numpy as np
 from PIL import Image
+
+from rolloutstore.store.store import snapshot_of
 
 HEIGHT, WIDTH, BITS = 48, 80, 10
 _B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
@@ -29,6 +32,8 @@ VIDEOS = {
     "mjpeg.avi": ("mjpeg", {}),
 }
 COUNT = 70
+# PyAV's threads for converting would hang a worker that a later test forks. Older versions have none.
+ONE_THREAD = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 
 
 def numbered(numbers, height=HEIGHT, width=WIDTH):
@@ -67,7 +72,7 @@ def video_bytes(name, count=COUNT, first=0, start=3):
 def played(source):
     """What PyAV gives from start to end."""
     with av.open(io.BytesIO(source) if isinstance(source, bytes) else str(source)) as video:
-        return np.stack([frame.to_ndarray(format="rgb24", threads=1) for frame in video.decode(video=0)])
+        return np.stack([frame.to_ndarray(format="rgb24", **ONE_THREAD) for frame in video.decode(video=0)])
 
 
 def jpeg_bytes(frame, **options):
@@ -78,3 +83,23 @@ def jpeg_bytes(frame, **options):
 
 def from_jpeg(data):
     return np.asarray(Image.open(io.BytesIO(data)))
+
+
+class ByColumn:
+    """Reads as the reader behind LeRobot's DataLoader does: on threads, and never in the parent.
+
+    The store has two episodes of 20 steps.
+    """
+
+    def __init__(self, store):
+        self.snapshot = snapshot_of(store)
+
+    def __len__(self):
+        return 40
+
+    def __getitems__(self, frames):
+        with ThreadPoolExecutor(2) as pool:
+            parts = pool.map(
+                lambda own: self.snapshot.column("cam").read(*np.divmod(own, 20)), np.array_split(frames, 2)
+            )
+            return list(zip(frames, np.concatenate(list(parts)), strict=True))

@@ -105,6 +105,7 @@ class Files(ABC):
     # Whether `FileBytes.ensure` has work to do, so that readers must call it before each gather.
     is_lazy = False
     root: Path | None = None  # its folder, unless it lies at a URL
+    frame_cache_bytes: int | None = 0  # the bound that `rs.open` was given. None is the default one
 
     @property
     def room(self) -> int:

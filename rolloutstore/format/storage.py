@@ -2,21 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.disk import FileEntry
 from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.format.segment import Location
 from rolloutstore.indices import Indices
-from rolloutstore.kernel.gather import SourceTable, convert
+from rolloutstore.kernel.gather import SourceTable
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source, Status
 from rolloutstore.media.encoded import EncodedRows
 
@@ -111,33 +109,6 @@ class Storage(ABC):
         `out` is contiguous, with one row for each run of the whole gather.
         """
 
-    def gather_resized(
-        self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion, size: pictures.Size
-    ) -> int:
-        """As `gather`, for pictures that are resized before they are converted."""
-        return self.gather_changed(rows, count, out, runs, conversion, partial(pictures.resized, size=size))
-
-    def gather_changed(
-        self,
-        rows: Indices,
-        count: int,
-        out: NDArray[Any],
-        runs: Indices,
-        conversion: Conversion,
-        change: Callable[[NDArray[Any]], NDArray[Any]],
-    ) -> int:
-        """As `gather`, for rows that go through a function before they are converted."""
-        steps, targets, decoded = np.arange(count), out.reshape(len(out) * count, -1), 0
-        distinct, which = np.unique((rows[:, None] + steps).reshape(-1), return_inverse=True)
-        places = (runs[:, None] * count + steps).reshape(-1)
-        for part in slices(len(distinct), self.column.row_bytes):
-            stored = np.empty((part.stop - part.start, *self.column.shape), self.column.dtype)
-            decoded += self.gather(distinct[part], 1, stored.reshape(len(stored), -1), np.arange(len(stored)), COPY)
-            small = change(stored)
-            for at in np.flatnonzero((part.start <= which) & (which < part.stop)).tolist():
-                convert(small[which[at] - part.start], small[0].nbytes, targets[places[at]], conversion)
-        return decoded
-
     def encoded(self, start: int, stop: int) -> EncodedRows | None:
         """These rows as JPEG or video frames, if that is how they are stored."""
         return None
@@ -180,24 +151,6 @@ class KernelStorage(Storage):
             return table.gather(np.zeros_like(every), every, count, out, conversion)
         except GatherError as error:
             raise bad_file(error) from None
-
-
-class ResizedStorage(Storage):
-    """Another one's pictures, at another size."""
-
-    def __init__(self, storage: Storage, name: str, column: Column, size: pictures.Size) -> None:
-        super().__init__(column, storage.rows)
-        self._storage, self._size = storage, size
-        self._is_blended = pictures.is_blended(name, column.dtype, storage.column.shape)
-
-    def fetch(self, rows: Indices, count: int) -> None:
-        self._storage.fetch(rows, count)
-
-    def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
-        if self._is_blended:
-            return self._storage.gather_resized(rows, count, out, runs, conversion, self._size)
-        nearest = partial(pictures.resized_to_nearest, size=self._size)
-        return self._storage.gather_changed(rows, count, out, runs, conversion, nearest)
 
 
 def bad_file(error: GatherError) -> BadFileError:

@@ -2,14 +2,11 @@
 
 import threading
 import uuid
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from rolloutstore.errors import PathExistsError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
@@ -81,9 +78,8 @@ def _check_kept_frames(episode: EpisodeData, choice: CodecChoice, columns: dict[
     for name, rows in [*episode.columns.items(), *episode.history.items()]:
         encoded = encoded_of(rows)
         if encoded is not None and choice.encoding_for(name, columns[name]).keeps(encoded):
-            eighth = (-(-encoded.shape[1] // 8), -(-encoded.shape[2] // 8))  # the size that decodes fastest
             try:
-                deque(encoded.decode(np.arange(len(encoded)), eighth), maxlen=0)
+                encoded.check()
             except MediaError as error:
                 raise SourceError(f"{place}: in {name!r}, {error}.") from error
 

@@ -2,6 +2,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rolloutstore.kernel.source import Conversion
+
 _Array = NDArray[Any]
 
 def source(
@@ -24,12 +26,23 @@ def gather(
     row_bytes: int,
     out: _Array,
     revisit: int,
-    operation: int,
-    channels: int,
-    scale: float,
+    conversion: Conversion,
     /,
 ) -> tuple[int, int, int] | None: ...
-def convert(rows: _Array, row_bytes: int, out: _Array, operation: int, channels: int, scale: float, /) -> None: ...
+def convert(rows: _Array, row_bytes: int, out: _Array, conversion: Conversion, /) -> None: ...
+def serve_frames(
+    data: _Array,
+    sides: tuple[int, ...],
+    offsets: _Array,
+    places: _Array,
+    keys: _Array | bytes,
+    out: _Array,
+    rows: int,
+    conversion: Conversion,
+    served: _Array,
+    /,
+) -> None: ...
+def frame_checksum(frame: _Array, /) -> int: ...
 def encode_keyframes(rows: _Array, chunk_rows: int, row_bytes: int, pixel: int, /) -> bytes: ...
 def pick_items(rows: list[Any], item_bytes: int, keys: _Array, wanted: int, out: _Array, /) -> None: ...
 def permute(indices: _Array, size: int, key: int, /) -> None: ...

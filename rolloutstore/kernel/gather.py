@@ -48,7 +48,7 @@ class SourceTable:
         if not out.size:
             return 0
         slots, rows = as_indices(slots), as_indices(rows)
-        options = (count, self._row_bytes, out, revisit, *conversion)
+        options = (count, self._row_bytes, out, revisit, conversion)
         is_native = backend.is_native and not out.dtype.hasobject
         if is_native and (result := backend.native.gather(self._handles, slots, rows, *options)):
             return _decoded_bytes(result, slots)
@@ -107,7 +107,7 @@ def convert(rows: NDArray[Any], row_bytes: int, out: NDArray[Any], conversion: C
     """Fills the contiguous `out` from whole rows of `row_bytes` each, as a gather would. C releases the GIL."""
     if out.size:
         kernel = backend.native.convert if backend.is_native else twin.convert
-        kernel(np.ascontiguousarray(rows), row_bytes, out, *conversion)
+        kernel(np.ascontiguousarray(rows), row_bytes, out, conversion)
 
 
 MAX_ROW_BYTES = 1 << 26

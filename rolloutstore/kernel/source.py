@@ -1,11 +1,14 @@
 """What a gather reads from, and what it does to the rows. The numbers are those of c/kernel.h."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rolloutstore.kernel.rendering import Rendering
 
 SKIP = -2  # as a run's row: leave its output as it is. Any other negative row gives zeros
 KEY_BLOCK = 1 << 14  # a key-frame chunk is checked in blocks of this size
@@ -38,6 +41,8 @@ class Conversion(NamedTuple):
     operation: Operation = Operation.COPY
     channels: int = 1  # above 1, a row of [pixels, channels] becomes [channels, pixels]
     scale: float = 1.0
+    rendering: Rendering | None = None  # comes before the rest
+    keep: Callable[..., None] | None = None  # gets the row numbers and the bytes of the frames that a decoder gave
 
 
 COPY = Conversion()

@@ -10,6 +10,7 @@ from numcodecs import blosc
 from numpy.typing import NDArray
 
 from rolloutstore.indices import Floats, Indices
+from rolloutstore.kernel.rendering import rendered
 from rolloutstore.kernel.source import (
     KEY_BLOCK,
     SKIP,
@@ -117,7 +118,7 @@ def gather(
         if wanted.min() < 0 or wanted.max() >= source.rows:
             raise GatherError(Status.BAD_ROW, slot)
         if source.layout <= Layout.BITS:
-            target[places] = _convert(_flat_rows(source, slot, wanted), conversion)
+            put(_flat_rows(source, slot, wanted), target, places, conversion)
             continue
         for chunk, inside in _groups(wanted // source.unit):
             if source.layout == Layout.KEYFRAME_CHUNKS:
@@ -126,17 +127,24 @@ def gather(
             else:
                 decoded, order = _chunk_rows(source, slot, chunk), wanted[inside] % source.unit
             decoded_bytes += decoded.size * (source.layout != Layout.RAW_CHUNKS)
-            target[places[inside]] = _convert(decoded[order], conversion)
+            put(decoded[order], target, places[inside], conversion)
     return decoded_bytes
 
 
-def convert(
-    rows: NDArray[Any], row_bytes: int, out: NDArray[Any], operation: int, channels: int, scale: float, /
-) -> None:
+def convert(rows: NDArray[Any], row_bytes: int, out: NDArray[Any], conversion: Conversion, /) -> None:
     if not out.flags.c_contiguous:
         raise ValueError("the kernel requires a contiguous output")
     stored = rows.reshape(-1).view(np.uint8).reshape(-1, row_bytes)
-    out.reshape(-1).view(np.uint8)[:] = _convert(stored, Conversion(Operation(operation), channels, scale)).reshape(-1)
+    put(stored, out.reshape(len(stored), -1).view(np.uint8), np.arange(len(stored)), conversion)
+
+
+def put(rows: Bytes, target: Bytes, places: Indices, conversion: Conversion) -> None:
+    """Converts each row into its place in `target`, which has all the rows of a gather."""
+    if rendering := conversion.rendering:
+        views = rendering.views[places // (len(target) // len(rendering.views))]
+        each = zip(rows.view(f"u{rendering.item}"), views, strict=True)
+        rows = np.stack([rendered(picture, rendering, view).reshape(-1) for picture, view in each]).view(np.uint8)
+    target[places] = _convert(rows, conversion)
 
 
 def _groups(keys: Indices) -> Iterator[tuple[int, Indices]]:
@@ -229,7 +237,7 @@ def _chunk_rows(source: Source, slot: int, chunk: int) -> Bytes:
 
 
 def _convert(rows: Bytes, conversion: Conversion) -> Bytes:
-    operation, channels, scale = conversion
+    operation, channels, scale = conversion[:3]
     if operation == Operation.COPY:
         return rows
     values: NDArray[Any] = rows.view(np.float16) if operation == Operation.FLOAT16_TO_FLOAT32 else rows

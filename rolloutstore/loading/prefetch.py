@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.format.codec_choice import has_encoded_frames
 from rolloutstore.remote.threads import Workers
-from rolloutstore.sampling.fields.reader import Noise, Outputs
+from rolloutstore.sampling.fields.reader import Noise, Outputs, Reader
 from rolloutstore.sampling.schedule import Draw, Schedule
 from rolloutstore.sampling.source import WindowSource
 
@@ -108,7 +108,7 @@ class Prefetcher:
         self._pool: Workers | None = None
         self._pid = os.getpid()
         self._outputs: dict[int, Outputs] = {}  # by span
-        self._decoding = 0
+        self._decoding = _Decoding([], 0)
         self._key = schedule.noise_key(epoch)
         self._most = 1  # batches in the next group; it grows, so that the first batch comes quickly
 
@@ -151,9 +151,10 @@ class Prefetcher:
         span = served.span(draw.indices)
         if span not in self._outputs:
             self._outputs = {span: served.outputs(span)}
-            self._decoding = max(_decoding_bytes(windows, span) for windows in self._schedule.sources())
+            self._decoding = _Decoding(self._schedule.sources(), span)
+        decoding = self._decoding.bytes_a_window()
         arrays = {name: self._allocate((total, *shape), dtype) for name, (shape, dtype) in self._outputs[span].items()}
-        size = sum(array.nbytes for array in arrays.values()) + total * self._decoding * _DECODING_COST
+        size = sum(array.nbytes for array in arrays.values()) + total * decoding * _DECODING_COST
         if not served.needs_whole_batch and served.geometry.length:  # or the padding would depend on other batches
             self._most = max(
                 1,
@@ -163,7 +164,7 @@ class Prefetcher:
                 ),
             )
         # Unless decoding is slow, splitting pays only for threads that the batches ahead would leave idle.
-        idle = self._threads if self._decoding else -(-self._threads // max(1, self._ahead))
+        idle = self._threads if decoding else -(-self._threads // max(1, self._ahead))
         parts = 1 if served.needs_whole_batch else max(1, min(idle, size // _PART_BYTES))
         step, waits = -(-total // parts), []
         before = position * settings.batch_size * math.prod(draw.shape[1:])
@@ -186,13 +187,30 @@ class Prefetcher:
         return self._pool.submit(fill).result
 
 
-def _decoding_bytes(windows: WindowSource, span: int) -> int:
-    """About how much JPEG or video a window decodes, which `resize` can make far more than it serves."""
-    snapshot, total = windows.snapshot, 0
+class _Decoding:
+    """How much JPEG or video a window decodes, which `resize` can make far more than it serves."""
+
+    def __init__(self, sources: list[WindowSource], span: int) -> None:
+        each = [list(_encoded_bytes(windows, span)) for windows in sources]
+        self._readers = [reader for found in each for reader, _ in found]
+        self._bytes = max((sum(size for _, size in found) for found in each), default=0)
+        self._counts, self._is_cached = self._counts_now(), False
+
+    def _counts_now(self) -> tuple[int, int]:
+        return sum(r.served_bytes for r in self._readers), sum(r.decoded_bytes for r in self._readers)
+
+    def bytes_a_window(self) -> int:
+        """0 if the frame cache had all of the latest frames."""
+        if self._bytes and (counts := self._counts_now())[0] != self._counts[0]:
+            self._counts, self._is_cached = counts, counts[1] == self._counts[1]
+        return 0 if self._is_cached else self._bytes
+
+
+def _encoded_bytes(windows: WindowSource, span: int) -> Iterator[tuple[Reader, int]]:
+    snapshot = windows.snapshot
     entries = snapshot.entry(0), snapshot.entry(len(snapshot) - 1)
     for reader in windows.readers:
         for name in reader.columns:
             if any(name in entry.columns and has_encoded_frames(entry.columns[name]) for entry in entries):
                 rows = (reader.row_range.rows or span) if reader.row_range else 1
-                total += rows * snapshot.schema.columns[name].row_bytes
-    return total
+                yield reader, rows * snapshot.schema.columns[name].row_bytes

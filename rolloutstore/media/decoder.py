@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolloutstore.indices import Indices
-from rolloutstore.media.encoded import MediaError, Pixels, library
+from rolloutstore.media.colours import Reformatter
+from rolloutstore.media.encoded import MediaError, library
 from rolloutstore.media.track import Stream, Track, av_packet
-from rolloutstore.pictures import Size
 
 MAX_IDLE = 32
 MAX_DELAY = 15
@@ -50,26 +50,14 @@ def chains(track: Track, packets: Indices) -> Iterator[Chain]:
         yield Chain(keyframe, last, limit, places)
 
 
-def decode(track: Track, packets: Indices, pixels: str, size: Size | None) -> Iterator[tuple[int, Pixels]]:
-    """The frames of these packets, each with its place in `packets`."""
-    for decoder, frame, places in _decoded(track, packets):
-        picture = decoder.picture(frame, pixels, size)
-        for place in places:
-            yield place, picture
-
-
-def decode_frames(track: Track, packets: Indices) -> Iterator[tuple[Any, list[int]]]:
-    """PyAV's frames, as the decoder gives them, each with its places in `packets`."""
-    return ((frame, places) for _, frame, places in _decoded(track, packets))
-
-
-def _decoded(track: Track, packets: Indices) -> Iterator[tuple["_VideoDecoder", Any, list[int]]]:
+def decode(track: Track, packets: Indices) -> Iterator[tuple[Reformatter, Any, list[int]]]:
+    """PyAV's frames, each with its places in `packets`. Those that are only passed on the way have none."""
     av, decoder = library("av"), None
     try:
         for chain in chains(track, packets):
             decoder = decoder or _take(track, chain)
             for frame in decoder.frames(track, chain):
-                yield decoder, frame, chain.places[frame.pts]
+                yield decoder.reformatter, frame, chain.places.get(frame.pts, [])
     except av.FFmpegError as error:
         raise MediaError(f"its {track.stream.format} video cannot be decoded ({error.strerror})") from None
     if decoder:  # one that failed, or was left halfway, is never used again
@@ -87,9 +75,12 @@ def new_context(stream: Stream) -> Any:
 
 
 def expect_delay(context: Any, packets: int) -> None:
-    """An H.264 header need not announce B-frames, and FFmpeg drops the first few that surprise it."""
+    """An H.264 header need not announce B-frames, and FFmpeg drops the first few that surprise it.
+
+    It must come before the first packet.
+    """
     if packets and context.name == "h264":
-        context.reorder_depth = min(packets, MAX_DELAY)
+        context.options["has_b_frames"] = str(min(packets, MAX_DELAY))
 
 
 def is_intra(frame: Any) -> bool:
@@ -102,17 +93,18 @@ def _take(track: Track, chain: Chain) -> "_VideoDecoder":
     choices = [decoder for decoder in parked if decoder.can_go_on(track, chain)]
     choices += [decoder for decoder in reversed(idle) if not decoder.is_parked]
     for decoder in choices + (parked if len(parked) >= _MAX_PARKED else []):
-        if decoder.stream == track.stream:
+        if (decoder.stream, decoder.delay) == (track.stream, track.delay):
             with suppress(ValueError):  # another thread was first
                 _idle.remove(decoder)
                 return decoder
-    return _VideoDecoder(track.stream)
+    return _VideoDecoder(track.stream, track.delay)
 
 
 class _VideoDecoder:
-    def __init__(self, stream: Stream) -> None:
-        self.stream, self._context = stream, new_context(stream)
-        self._reformatter = library("av.video.reformatter").VideoReformatter()
+    def __init__(self, stream: Stream, delay: int) -> None:
+        self.stream, self.delay, self._context = stream, delay, new_context(stream)
+        expect_delay(self._context, delay)
+        self.reformatter = Reformatter()
         # Since the last reset it was fed this track's packets from `_keyframe` up to `_next`. None once drained.
         self._track: weakref.ref[Track] | None = None
         self._keyframe = self._next = 0
@@ -135,7 +127,6 @@ class _VideoDecoder:
     def frames(self, track: Track, chain: Chain) -> Iterator[Any]:
         if not self.can_go_on(track, chain):
             self._context.flush_buffers()
-            expect_delay(self._context, track.delay)
             self._track, self._keyframe, self._next = weakref.ref(track), chain.keyframe, chain.keyframe
             self._shown, self._spare = -1, {}
         missing, frames = set(chain.places), list(self._spare.values())
@@ -144,8 +135,8 @@ class _VideoDecoder:
             for frame in frames:
                 if not missing:
                     self._spare[frame.pts] = frame
-                elif frame.pts in missing:
-                    missing.remove(frame.pts)
+                elif frame.pts in missing or track.keyframes[frame.pts] >= self._keyframe:
+                    missing.discard(frame.pts)
                     yield frame
             if not missing:
                 return
@@ -173,14 +164,9 @@ class _VideoDecoder:
                 raise MediaError(f"frame {position} of its video is damaged")
             if position <= self._shown:
                 raise MediaError(f"frame {position} of its video is not where its timestamp puts it")
+            if (frame.height, frame.width) != (self.stream.height, self.stream.width):
+                sizes = f"{self.stream.height}×{self.stream.width} to {frame.height}×{frame.width}"
+                raise MediaError(f"its video changes from {sizes}")
             self._shown = position
             frames.append(frame)
         return frames
-
-    def picture(self, frame: Any, pixels: str, size: Size | None) -> Pixels:
-        stream = self.stream
-        if (frame.height, frame.width) != (stream.height, stream.width):
-            raise MediaError(f"its video changes from {stream.height}×{stream.width} to {frame.height}×{frame.width}")
-        height, width = size or (stream.height, stream.width)
-        picture: Pixels = self._reformatter.reformat(frame, width, height, pixels, threads=1).to_ndarray()
-        return picture

@@ -14,8 +14,10 @@ import numpy as np
 from msgspec import structs
 
 from rolloutstore.indices import Indices
+from rolloutstore.media.colours import Reformatter
 from rolloutstore.media.decoder import MAX_DELAY, expect_delay, is_intra, new_context
 from rolloutstore.media.encoded import MediaError, library
+from rolloutstore.media.mp4 import has_several_headers
 from rolloutstore.media.track import Stream, Track, av_packet, keyframes_of, ranks
 from rolloutstore.media.video import VideoRows
 
@@ -89,7 +91,10 @@ def _open(opener: Callable[[], BinaryIO], number: int) -> VideoRows:
         for packet in found:
             if packet.is_corrupt:
                 raise MediaError(f"the video is cut off or damaged after {len(stamps)} frames")
-            if packet.has_sidedata("new_extradata"):
+            if not hasattr(packet, "has_sidedata"):  # before PyAV 16
+                if not stamps and has_several_headers(second):
+                    raise MediaError("the video's encoder settings change midway. Encode it again with ffmpeg")
+            elif packet.has_sidedata("new_extradata"):
                 _check_new_header(Stream.of(video.codec_context), packet, len(stamps))
             if packet.is_keyframe:
                 keys.append(len(stamps))
@@ -129,7 +134,8 @@ def _check_new_header(stream: Stream, packet: Any, number: int) -> None:
     """Only the first header is kept, which is enough where each keyframe repeats its own."""
     changed = structs.replace(stream, header=bytes(packet.get_sidedata("new_extradata")))
     old, new = (_picture_alone(one, bytes(packet)) for one in (stream, changed))
-    if old is None or new is None or not np.array_equal(*(one.to_ndarray(format="rgb24") for one in (old, new))):
+    rgb = partial(Reformatter().pixels, name="rgb24")
+    if old is None or new is None or not np.array_equal(rgb(old), rgb(new)):
         raise MediaError(f"the video's encoder settings change at frame {number}. Encode it again with ffmpeg")
 
 

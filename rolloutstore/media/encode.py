@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from rolloutstore.media.decoder import decode_frames
+from rolloutstore.media.colours import BT601, FULL_RANGE, LIMITED_RANGE, UNSPECIFIED, Reformatter
+from rolloutstore.media.decoder import decode
 from rolloutstore.media.encoded import Pixels, library
 from rolloutstore.media.jpeg import encode_jpeg
 from rolloutstore.media.mp4 import DEFAULT_FPS
@@ -16,7 +17,6 @@ from rolloutstore.media.video import VideoRows
 
 DEFAULT_CRF = 20
 KEYFRAME_EVERY = 4
-_BT601, _UNSPECIFIED, _LIMITED_RANGE, _FULL_RANGE = 6, 2, 1, 2  # FFmpeg's numbers
 _COMPARED_AT_ONCE = 32
 
 
@@ -61,10 +61,10 @@ class VideoEncoder(_Clip):
     def __init__(self, row_shape: tuple[int, ...], crf: int = DEFAULT_CRF) -> None:
         (height, width), is_grey = row_shape[:2], row_shape[2:] != (3,)
         self._row_shape, self._crf, self._given = row_shape, crf, "gray" if is_grey else "rgb24"
-        self._reformatter = library("av.video.reformatter").VideoReformatter()
+        self._reformatter = Reformatter()
         # Colour at half the size needs even sides.
         pixels = "gray" if is_grey else "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        colours = _BT601, _FULL_RANGE if is_grey else _LIMITED_RANGE, _UNSPECIFIED, _UNSPECIFIED
+        colours = BT601, FULL_RANGE if is_grey else LIMITED_RANGE, UNSPECIFIED, UNSPECIFIED
         # "psnr" stops trading true pixels for pleasing ones.
         super().__init__(
             Stream("h264", b"", height, width, pixels, colours), {"crf": str(crf), "tune": "fastdecode,psnr"}
@@ -75,10 +75,7 @@ class VideoEncoder(_Clip):
         for pixels in frames.reshape(*frames.shape[:3], -1):
             given = np.ascontiguousarray(pixels[..., 0] if self._given == "gray" else pixels)
             frame = library("av").VideoFrame.from_ndarray(given, self._given)
-            frame = self._reformatter.reformat(
-                frame, format=context.pix_fmt, dst_colorspace="ITU601", dst_color_range=context.color_range, threads=1
-            )
-            self.add_frame(frame)
+            self.add_frame(self._reformatter.converted(frame, context.pix_fmt, context.color_range))
 
     def finish(self) -> VideoRows:
         return VideoRows(self.track(), np.arange(self.count), row_shape=self._row_shape, settings={"crf": self._crf})
@@ -91,10 +88,11 @@ def encode_exactly(pieces: Sequence[VideoRows]) -> VideoRows | None:
         clip = _Clip(structs.replace(first.stream, header=b""), {"qp": "0"})
         for rows in pieces:
             packets.append(np.empty(len(rows), np.int64))
-            for frame, places in decode_frames(rows.track, rows.packets):
-                packets[-1][places] = clip.count
-                frame.pict_type = av.video.frame.PictureType.NONE  # or the encoder would copy the old type
-                clip.add_frame(frame)
+            for _, frame, places in decode(rows.track, rows.packets):
+                if places:
+                    packets[-1][places] = clip.count
+                    frame.pict_type = av.video.frame.PictureType.NONE  # or the encoder would copy the old type
+                    clip.add_frame(frame)
         settings = {"bgr": first.settings["bgr"]} if first.is_swapped else {}
         exact = VideoRows(clip.track(), np.concatenate(packets), row_shape=first.shape[1:], settings=settings)
     except av.FFmpegError:  # a pixel format that x264 lacks

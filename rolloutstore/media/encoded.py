@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError, missing_extra
 from rolloutstore.indices import Indices
-from rolloutstore.pictures import Size
 
 Pixels = NDArray[np.uint8]
 Settings = dict[str, int | str]
@@ -93,7 +92,11 @@ class EncodedRows(ABC):
         """About what one frame takes, encoded."""
 
     @abstractmethod
-    def decode(self, rows: Indices, size: Size | None = None) -> Iterator[tuple[int, Pixels]]:
+    def check(self) -> None:
+        """Raises MediaError unless every frame decodes. It is quicker than `decode`."""
+
+    @abstractmethod
+    def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:
         """Each of these ascending rows, in any order, with its place in `rows`. A frame is valid until the next."""
 
 

@@ -1,5 +1,6 @@
 """Frames that are a JPEG file each."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -7,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore import pictures
 from rolloutstore.indices import Indices
+from rolloutstore.kernel.frames import FrameGroup
 from rolloutstore.media.encoded import EncodedRows, MediaError, Pixels, Settings, library
 
 DEFAULT_QUALITY = 90
@@ -62,22 +63,22 @@ class JpegRows(EncodedRows):
         """All the files, a few at a time."""
         return (self.files(start, start + _FILES_AT_ONCE) for start in range(0, len(self), _FILES_AT_ONCE))
 
-    def decode(self, rows: Indices, size: pictures.Size | None = None) -> Iterator[tuple[int, Pixels]]:
-        height, width = self.shape[1:3]
-        # Only these factors have fast code in libjpeg.
-        shrink = max(
-            by for by in (1, 2, 4, 8) if by == 1 or (size and size[0] * by <= height and size[1] * by <= width)
-        )
-        height, width = -(-height // shrink), -(-width // shrink)
-        space = "GRAY" if self.is_grey else "BGR" if self.is_swapped else "RGB"
+    def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:
         buffer = np.empty(self.shape[1:], np.uint8)
-        options = {"colorspace": space, "min_height": height, "min_width": width, "buffer": buffer}
-        decode = partial(library("simplejpeg").decode_jpeg, **options)
         for place, (row, data) in enumerate(self._numbered_files(rows)):
-            frame = _decoded(decode, data, row)
-            if frame.shape[:2] != (height, width):
-                raise MediaError(f"frame {row} has another shape than the others, {self.shape[1:]}")
-            yield place, frame if size is None else pictures.resized_frame(frame, size)
+            yield place, self._decode_into(buffer, data, row)
+
+    def check(self) -> None:
+        smallest = partial(library("simplejpeg").decode_jpeg, colorspace="GRAY", min_height=1, min_width=1)
+        for row, data in self._numbered_files(np.arange(len(self))):
+            _decoded(smallest, data, row)
+
+    def _decode_into(self, buffer: Pixels, data: bytes, row: int) -> Pixels:
+        space = "GRAY" if self.is_grey else "BGR" if self.is_swapped else "RGB"
+        frame = _decoded(partial(library("simplejpeg").decode_jpeg, colorspace=space, buffer=buffer), data, row)
+        if frame.shape[:2] != self.shape[1:3]:
+            raise MediaError(f"frame {row} has another shape than the others, {self.shape[1:]}")
+        return frame
 
     def _numbered_files(self, rows: Indices) -> Iterator[tuple[int, bytes]]:
         breaks = (np.diff(rows, prepend=-2) != 1) | (np.arange(len(rows)) % _FILES_AT_ONCE == 0)
@@ -107,6 +108,16 @@ class StoredJpegRows(JpegRows):
 
     def _numbered_files(self, rows: Indices) -> Iterator[tuple[int, bytes]]:
         return ((row, self._read_one(row)) for row in (rows + self._first).tolist())
+
+    def groups(self, rows: Indices, with_passing: bool) -> Iterator[FrameGroup]:
+        """As VideoRows.groups. No other frame passes through a JPEG decoder."""
+        group = FrameGroup(len(rows), math.prod(self.shape[1:]))
+        for row, data in self._numbered_files(rows):
+            if group.is_full:
+                yield group
+                group.rows.clear()
+            self._decode_into(group.add(row - self._first), data, row)
+        yield group
 
 
 def _shape_of(data: bytes, row: int) -> tuple[int, ...]:

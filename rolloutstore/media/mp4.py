@@ -1,10 +1,11 @@
 """Copies the packets of frames into a plain mp4 file. Nothing is decoded."""
 
 import io
+import re
 import struct
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from rolloutstore.media.video import VideoRows
 
 DEFAULT_FPS = 30
 _FOURCC = {"av1": b"AV01", "h264": b"H264", "mjpeg": b"MJPG", "mpeg4": b"FMP4", "vp9": b"VP90"}
+# A track's list of headers: its version, their number, and the first one's size and format.
+_HEADERS = re.compile(rb"stsd\0{4}(.{4}).{4}(?:avc[13]|hvc1|hev1|av01|vp09|mp4v)", re.DOTALL)
 
 
 class _Run(NamedTuple):
@@ -120,3 +123,18 @@ def _add_stream(container: Any, stream: Stream) -> Any:
         video = container.add_stream_from_template(template.streams.video[0], opaque=True)
     stream.describe_to(video.codec_context)
     return video
+
+
+def has_several_headers(file: BinaryIO) -> bool:
+    """Whether it is an mp4 file that joins clips of different settings."""
+    start = 0
+    while file.seek(start) == start and len(head := file.read(16)) == 16 and head[4:8].isalnum():
+        size, kind, large_size = struct.unpack(">I4sQ", head)
+        size = large_size if size == 1 else size
+        if not 8 <= size <= file.seek(0, io.SEEK_END) - start:
+            break
+        if kind == b"moov":
+            file.seek(start)
+            return any(int.from_bytes(count, "big") > 1 for count in _HEADERS.findall(file.read(size)))
+        start += size
+    return False

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.media.colours import Reformatter
 from rolloutstore.media.demux import demuxing
 from rolloutstore.media.encoded import MediaError
 from rolloutstore.media.track import MP4_FORMATS
@@ -177,7 +178,7 @@ def _pixels(frame: Any) -> NDArray[Any]:
         )
         pixels = lines.reshape(frame.height, -1)[:, : frame.width].astype(np.uint16)
     else:
-        pixels = frame.to_ndarray(format=name)
+        pixels = Reformatter().pixels(frame, name)
     turn = _turn(frame)
     pixels = pixels.swapaxes(0, 1) if turn.transpose else pixels
     return pixels[:: -1 if turn.flip_rows else 1, :: -1 if turn.flip_columns else 1]

@@ -1,5 +1,6 @@
 """Frames that are part of a video."""
 
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -7,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.indices import Indices
+from rolloutstore.kernel import backend
+from rolloutstore.kernel.frames import FrameGroup
 from rolloutstore.media import decoder
+from rolloutstore.media.colours import copy_planes, matrix_of
 from rolloutstore.media.encoded import EncodedRows, Pixels, Settings
 from rolloutstore.media.track import MP4_FORMATS, Track
-from rolloutstore.pictures import Size
 
 # Packets that begin in an open GOP need a file of their own. Fewer frames than this are not worth one.
 _WORTH_A_FILE = 32
@@ -35,6 +38,7 @@ class VideoRows(EncodedRows):
         super().__init__(len(packets), row_shape, {**(settings or {}), "stream": stream.fingerprint})
         self.track, self.stream, self._packets, self._times = track, stream, packets, times
         self.can_keep = stream.format in MP4_FORMATS
+        self._row_of_packet: NDArray[np.int32] | None = None
 
     @property
     def packets(self) -> Indices:
@@ -93,6 +97,49 @@ class VideoRows(EncodedRows):
         first, last = self.track.span_for_copy(self.packets[row:stop])
         return bool(self.track.positions[first:last].min() >= self.track.positions[self.packets].min())
 
-    def decode(self, rows: Indices, size: Size | None = None) -> Iterator[tuple[int, Pixels]]:
-        pixels = "gray" if self.is_grey else "bgr24" if self.is_swapped else "rgb24"
-        return decoder.decode(self.track, self.packets[rows], pixels, size)
+    @property
+    def _pixel_format(self) -> str:
+        return "gray" if self.is_grey else "bgr24" if self.is_swapped else "rgb24"
+
+    def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:
+        for reformatter, frame, places in decoder.decode(self.track, self.packets[rows]):
+            if places:
+                picture = reformatter.pixels(frame, self._pixel_format)
+                yield from ((place, picture) for place in places)
+
+    def check(self) -> None:
+        for number, (reformatter, frame, _) in enumerate(decoder.decode(self.track, self.packets)):
+            if not number:
+                reformatter.pixels(frame, self._pixel_format)
+
+    def groups(self, rows: Indices, with_passing: bool) -> Iterator[FrameGroup]:
+        """These rows for the kernel, and perhaps the others that pass through the decoder on the way to them.
+
+        A group is valid until the next.
+        """
+        packets, wanted, group = self.packets[rows], rows.tolist(), None
+        most = len(rows) + (int((packets - self.track.keyframes[packets]).sum()) if with_passing else 0)
+        for reformatter, frame, places in decoder.decode(self.track, packets):
+            own = [wanted[place] for place in places] or (self._rows_of(frame.pts) if with_passing else [])
+            matrix = None if self.is_grey or not own or not backend.is_native else matrix_of(frame, self.is_swapped)
+            for row in own:
+                if group and (group.is_full or group.matrix != matrix):
+                    yield group
+                    group.rows.clear()
+                if group is None or group.matrix != matrix:
+                    group = FrameGroup(most, math.prod(self.shape[1:]), matrix)
+                if matrix:
+                    copy_planes(frame, self.is_swapped, group.add(row))
+                else:
+                    pixels = reformatter.pixels(frame, self._pixel_format)
+                    group.add(row).reshape(pixels.shape)[...] = pixels
+        yield from [group] if group else []
+
+    def _rows_of(self, packet: int) -> list[int]:
+        """A row that shows this packet's frame, if any does."""
+        if self._row_of_packet is None:
+            rows = np.full(len(self.track.sizes), -1, np.int32)
+            rows[self._packets] = np.arange(len(self._packets))
+            self._row_of_packet = rows
+        row = self._row_of_packet.item(packet) - self._first
+        return [row] if 0 <= row < len(self) else []

@@ -195,6 +195,19 @@ def files_of(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float = CACHE_BYTES,
+    frame_cache_bytes: float | None = 0,
+) -> Files:
+    files = _local_or_remote(path, storage_options, cache_dir, cache_bytes)
+    given = frame_cache_bytes
+    files.frame_cache_bytes = None if given is None else int(number_between("frame_cache_bytes", given, 0, 1e18))
+    return files
+
+
+def _local_or_remote(
+    path: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None,
+    cache_dir: str | os.PathLike[str] | None,
+    cache_bytes: float,
 ) -> Files:
     place, limit = place_of(path), int(number_between("cache_bytes", cache_bytes, _SMALLEST_CACHE, 1e18))
     if isinstance(place, Path) and cache_dir is None:

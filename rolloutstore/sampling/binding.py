@@ -7,6 +7,7 @@ import numpy as np
 from rolloutstore.errors import ArgumentError
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.sampling.fields import Field
+from rolloutstore.sampling.fields.framing import draw_readers
 from rolloutstore.sampling.fields.ragged import RaggedReader
 from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.relative import ChunkReader, has_a_normalizer_for_each_row
@@ -43,6 +44,7 @@ def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometr
                     "differs in having a final row. Make them alike, or give it another key."
                 )
         readers.append(_Widened(reader, name, field) if isinstance(field, FormattedField) and field.pad_to else reader)
+        readers += draw_readers(name, reader, readers)
         row_range, span = reader.row_range, geometry.length and geometry.span
         own_rows = row_range and (row_range.offset, row_range.rows or span, row_range.every) != (0, span, 1)
         if row_range and (

@@ -14,6 +14,7 @@ from rolloutstore.format.schema import belongs_to_the_action
 from rolloutstore.indices import Floats, Indices
 from rolloutstore.kernel.draw import locate
 from rolloutstore.messages import warn
+from rolloutstore.sampling.fields.framing import unchanged_draw
 from rolloutstore.sampling.fields.ragged import RaggedReader
 from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Noise, Outputs
 from rolloutstore.sampling.fields.row_format import Scattered
@@ -115,7 +116,7 @@ class Mixture:
                 if value != expected:
                     raise ArgumentError(
                         f"In the Mix, {what} is {expected} in {other!r} and {value} in {source!r}. Make them alike, "
-                        "as with Field's dtype= and pad_to=, or give the fields different names."
+                        "as with Field's dtype=, resize= and pad_to=, or give the fields different names."
                     )
 
     def _check_alignments(self) -> None:
@@ -140,6 +141,8 @@ class Mixture:
             return outputs[field][0][-1]
         if kind == "_mask" and field in windows.fields:
             return None if windows.geometry.padded and outputs[name] == outputs["_mask"] else True
+        if kind in ("_crop", "_jitter") and field in windows.fields:
+            return unchanged_draw(kind, windows.store, windows.fields[field])
         if outputs[name][1].hasobject:
             return ""
         fills = [getattr(other.fields[name], "fill", 0) for other in self.sources if name in other.fields]

@@ -2,22 +2,22 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore import pictures
 from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColumnError
 from rolloutstore.format.files import BadFileError, DamageError
 from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
 from rolloutstore.format.segment import Location, describe_ids
-from rolloutstore.format.storage import ColumnWriter, ResizedStorage, Storage, bad_file, empty_rows
+from rolloutstore.format.storage import ColumnWriter, Storage, bad_file, empty_rows
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import SourceTable
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source
 from rolloutstore.media.encoded import EncodedRows
+from rolloutstore.store.frame_cache import frame_cache_of
 
 if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
@@ -42,6 +42,8 @@ class SlotStorage(NamedTuple):
     failure: Callable[[int, BadFileError], SlotError]
 
     def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
+        if conversion.keep:
+            conversion = conversion._replace(keep=partial(conversion.keep, slot=self.slot))
         try:
             return self.storage.gather(rows, count, out, runs, conversion)
         except BadFileError as error:
@@ -51,13 +53,9 @@ class SlotStorage(NamedTuple):
 class ColumnReader:
     """A slot is a segment's position in the snapshot, which has all the episodes of its store."""
 
-    def __init__(self, snapshot: "Snapshot", name: str, size: pictures.Size | None = None) -> None:
-        self.name, self._stored, self._size = name, snapshot.schema.column(name), size
-        self.column = (
-            replace(self._stored, shape=pictures.resized_shape(self._stored.shape, size)) if size else self._stored
-        )
-        self._resized: dict[pictures.Size, ColumnReader] = {}
-        self.snapshot = snapshot
+    def __init__(self, snapshot: "Snapshot", name: str) -> None:
+        self.name, self.column, self.snapshot = name, snapshot.schema.column(name), snapshot
+        self._cache = frame_cache_of(snapshot, name)
         # Once files have gone: which slots' files, and a reader of a later snapshot that has their episodes.
         self._moved = np.zeros(len(snapshot.entries), bool)
         self._successor: ColumnReader | None = None
@@ -65,19 +63,13 @@ class ColumnReader:
         reader = self._weak = weakref.proxy(self)
         self._table = SourceTable(len(snapshot.entries), self.column.row_bytes, lambda slot: reader.load(slot))
 
-    def resized(self, size: pictures.Size | None) -> "ColumnReader":
-        """A reader of the same pictures at this size."""
-        if size is not None and size not in self._resized:
-            self._resized[size] = type(self)(self.snapshot, self.name, size)
-        return self if size is None else self._resized[size]
-
-    def read(self, slots: Indices, rows: Indices, count: int = 1) -> NDArray[Any]:
+    def read(self, slots: Indices, rows: Indices, count: int = 1, *, cached: bool = False) -> NDArray[Any]:
         """A run of `count` rows from each of `rows`, as [*rows.shape, count, *row]. Negative rows give zeros."""
         if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES:
             used = np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist()
             list(self.snapshot.files.each(self._open_unless_moved, used))
         out = empty_rows(self.column, *rows.shape, count)
-        self.gather(slots, rows, count, out)
+        self.gather(slots, rows, count, out, cached=cached)
         return out
 
     def gather(
@@ -88,17 +80,30 @@ class ColumnReader:
         out: NDArray[Any],
         conversion: Conversion = COPY,
         revisit: int = 0,
+        *,
+        cached: bool = False,
     ) -> int:
-        """As SourceTable.gather. `slots` is broadcast against `rows`, and no run leaves its episode."""
+        """As SourceTable.gather. `slots` is broadcast against `rows`, and no run leaves its episode.
+
+        If `cached`, JPEG and video frames come from the frame cache, or go into it.
+        """
         if slots.shape != rows.shape:
             slots = np.broadcast_to(slots, rows.shape)
         slots, rows = np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(rows, np.int64)
+        keeping = conversion
+        if cached and self._cache and out.size:
+            firsts = rows.reshape(-1, 1)
+            slots, rows, count = slots.repeat(count), (firsts + np.arange(count) * (firsts >= 0)).reshape(-1), 1
+            rows = self._cache.serve(slots, rows, out.reshape(len(rows), -1), conversion)
+            if (rows == SKIP).all():
+                return 0
+            keeping = conversion._replace(keep=self._cache.keep if self._cache.takes_frames else None)
         while True:
             successor = self._successor
             moved = None if successor is None else self._moved[slots] & (rows >= 0)
             own = rows if moved is None else np.where(moved, SKIP, rows)
             try:
-                decoded = self._gather_own(slots, own, count, out, conversion, revisit)
+                decoded = self._gather_own(slots, own, count, out, keeping, revisit)
                 break
             except GatherError as error:
                 self._follow(self.failure(error.slot, bad_file(error)))
@@ -108,7 +113,7 @@ class ColumnReader:
             successor, new_slots, new_rows = self._successor, np.zeros_like(slots), np.full_like(rows, SKIP)
             assert successor is not None
             new_slots[moved], new_rows[moved] = self._relocate(successor, slots[moved], rows[moved])
-            decoded += successor.gather(new_slots, new_rows, count, out, conversion, revisit)
+            decoded += successor.gather(new_slots, new_rows, count, out, conversion, revisit, cached=cached)
         return decoded
 
     def copy_to(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
@@ -167,10 +172,9 @@ class ColumnReader:
     def _storage(self, slot: int) -> Storage:
         self._location(slot)
         try:
-            storage = self.snapshot.segments[slot].storage(self.snapshot.entries[slot], self.name, self._stored)
+            return self.snapshot.segments[slot].storage(self.snapshot.entries[slot], self.name, self.column)
         except DamageError as damage:
             raise SlotError(slot, damage) from None
-        return ResizedStorage(storage, self.name, self.column, self._size) if self._size else storage
 
     def load(self, slot: int) -> Source | SlotStorage:
         storage, reader = self._storage(slot), self._weak
@@ -201,7 +205,7 @@ class ColumnReader:
         if self._successor is None or self._successor.snapshot.manifest.generation < latest.generation:
             later = self.snapshot.later(latest, evicted=True)
             self._check_unchanged(later.manifest)
-            self._successor = later.reader(self.name).resized(self._size)
+            self._successor = later.reader(self.name)
         self._moved[failure.slot] = True
 
     def _check_unchanged(self, latest: Manifest) -> None:

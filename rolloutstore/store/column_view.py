@@ -16,7 +16,6 @@ from rolloutstore.kernel.source import COPY, Conversion
 from rolloutstore.media.encode import encode_exactly
 from rolloutstore.media.encoded import EncodedRows
 from rolloutstore.media.video import VideoRows
-from rolloutstore.pictures import Size
 from rolloutstore.store.column_reader import ColumnReader
 from rolloutstore.store.lazy_reader import Fetch, LazyReader
 
@@ -81,13 +80,12 @@ class ColumnView:
         out: NDArray[Any],
         conversion: Conversion = COPY,
         revisit: int = 0,
-        size: Size | None = None,
     ) -> int:
         """Fills the contiguous `out` with `count` rows from each place, and returns the bytes decompressed.
 
-        A run may start up to `revisit` rows before an earlier one's end without a second decoding. Pictures get `size`.
+        A run may start up to `revisit` rows before an earlier one's end without a second decoding.
         """
-        return self._reader.resized(size).gather(*places, count, out, conversion, revisit)
+        return self._reader.gather(*places, count, out, conversion, revisit, cached=True)
 
     def start_fetching(self, episodes: Indices, firsts: Indices, lasts: Indices) -> list[Fetch]:
         """For a read to come, of the steps from each first to each last. These may lie outside their episodes."""
@@ -98,10 +96,12 @@ class ColumnView:
         rows = self._first_rows.take(episodes) + np.clip(np.stack([firsts, lasts]), *limits)
         return self.lazy.start_fetching(self._episodes.slots.take(episodes), *rows)
 
-    def read(self, episodes: Indices, steps: Indices, wanted: NDArray[np.bool_] | None = None) -> NDArray[Any]:
-        """A row for each step, and zeros where it is not wanted."""
+    def read(
+        self, episodes: Indices, steps: Indices, wanted: Flags | None = None, *, cached: bool = True
+    ) -> NDArray[Any]:
+        """A row for each step, and zeros where it is not wanted. A single pass has no use for the frame cache."""
         places = self.locate(episodes, steps, wanted)
-        return self._reader.read(*places).reshape((*places.rows.shape, *self.column.in_array.shape))
+        return self._reader.read(*places, cached=cached).reshape((*places.rows.shape, *self.column.in_array.shape))
 
     def read_run(self, episode: int, start: int, stop: int) -> NDArray[Any]:
         """The steps from `start` up to `stop` of one episode."""
@@ -135,7 +135,7 @@ class ColumnView:
         for part in slices(int(bounds[-1]), row_bytes + _ADDRESS_BYTES):
             positions = np.arange(part.start, part.stop)
             owners = locate(bounds, positions)
-            yield self.read(owners, positions - bounds[owners])
+            yield self.read(owners, positions - bounds[owners], cached=False)
 
     def scan_items(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """As `scan`, but rows of changing length give their items."""

@@ -56,11 +56,11 @@ class _Fetched:
 
 
 class LazyReader(ColumnReader):
-    def __init__(self, snapshot: "Snapshot", name: str, *others: Any) -> None:
-        super().__init__(snapshot, name, *others)
+    def __init__(self, snapshot: "Snapshot", name: str) -> None:
+        super().__init__(snapshot, name)
         self._rows = np.array([entry.rows(self.column) for entry in snapshot.entries], np.int64)
         sizes = [sum(e.files[f].size for f in e.files_of(name)) if name in e.columns else 1 for e in snapshot.entries]
-        most = np.inf if self.column.is_ragged else self._stored.row_bytes
+        most = np.inf if self.column.is_ragged else self.column.row_bytes
         stored = np.minimum(sizes, self._rows * most)  # narrow columns share a file
         self.stored_bytes, self.row_cost = int(stored.sum()), float(stored.sum() / max(1, self._rows.sum()))
         self._shifts = np.log2(np.maximum(_GROUP_BYTES * self._rows / stored, 1)).astype(np.int64)

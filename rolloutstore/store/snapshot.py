@@ -21,6 +21,7 @@ from rolloutstore.indices import Flags, IdRuns, Indices, find_ids
 from rolloutstore.store import episode_table
 from rolloutstore.store.column_reader import ColumnReader
 from rolloutstore.store.column_view import ColumnView
+from rolloutstore.store.frame_cache import hold_cache_folder
 from rolloutstore.store.lazy_reader import LazyReader
 from rolloutstore.store.open_segment import OpenSegment
 
@@ -50,6 +51,7 @@ class Snapshot:
         self.entries = [entry for entry in listed if entry.name in opened]
         self.segments = [opened[entry.name] for entry in self.entries]
         self._every_episode = _episode_arrays(self.entries, self.segments, evicted)
+        self.cache_folder = hold_cache_folder(self)
         self._shared: dict[object, Any] = {}  # readers and tables, which every `take` of this snapshot can use
         self._choose(self._every_episode)
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+from camera_data import ONE_THREAD
 
 import rolloutstore as rs
 
@@ -45,7 +46,7 @@ def store(request, tmp_path):
 
 def shown(path):
     with av.open(str(path)) as video:
-        return [frame.to_ndarray(format="rgb24") for frame in video.decode()]
+        return [frame.to_ndarray(format="rgb24", **ONE_THREAD) for frame in video.decode()]
 
 
 def numbers_in_files(store):

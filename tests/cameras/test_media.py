@@ -2,12 +2,12 @@
 
 import io
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from av.packet import PacketSideData, packet_sidedata_type_from_literal
-from camera_data import COUNT, VIDEOS, from_jpeg, jpeg_bytes, numbered, numbers_of, played, video_bytes
+from camera_data import COUNT, ONE_THREAD, VIDEOS, from_jpeg, jpeg_bytes, numbered, numbers_of, played, video_bytes
 
 from rolloutstore.media import decoder
 from rolloutstore.media.demux import open_video
@@ -61,11 +61,11 @@ def test_clips_copied_to_mp4_play_at_the_frames_reported(name, tmp_path):
         placed.append((len(files) - 1, files[-1].append(rows.span(start, stop)), truth[start:stop]))
     assert len(files) == 1 or "open-gop" in name or name == "mpeg4.avi"
     for number, file in enumerate(files):
-        file.finish()
+        file.finish(file.leading)
         with av.open(str(tmp_path / f"{number}.mp4")) as video:
             shown = {frame.pts * frame.time_base * Fraction(2997, 100): frame for frame in video.decode()}
         for _, first, frames in (place for place in placed if place[0] == number):
-            got = [shown[first + k].to_ndarray(format="rgb24", threads=1) for k in range(len(frames))]
+            got = [shown[first - file.leading + k].to_ndarray(format="rgb24", **ONE_THREAD) for k in range(len(frames))]
             assert np.array_equal(got, frames)
     assert not list(tmp_path.glob("*.packets"))
 
@@ -186,17 +186,6 @@ def test_b_frames_that_the_header_does_not_announce():
 
 
 def test_a_video_whose_header_changes_is_refused_when_it_is_opened():
-    second = encode_video([numbered(range(4))])
-    added = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(second.stream.header))
-    added.update(second.stream.header)
-
-    file = io.BytesIO()
-    with av.open(io.BytesIO(video_bytes("h264.mp4"))) as source, av.open(file, "w", "mp4") as target:
-        stream = target.add_stream_from_template(source.streams.video[0], opaque=True)
-        first, late = next(source.demux()), av.Packet(second.track.read(0))
-        late.pts, late.dts, late.time_base, late.is_keyframe = first.pts + 1001, first.dts + 1001, first.time_base, True
-        late.set_sidedata(added)
-        first.stream = late.stream = stream
-        target.mux([first, late])
-    with pytest.raises(MediaError, match="settings change at frame 1"):
-        open_video(file.getvalue())
+    # An H.264 keyframe, and then one of other settings. PyAV 15 cannot write such a file.
+    with pytest.raises(MediaError, match="settings change"):
+        open_video(Path(__file__).parents[1] / "data/two-headers.mp4")

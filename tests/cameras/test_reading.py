@@ -32,13 +32,13 @@ def mixed(tmp_path):
 
 
 @pytest.mark.parametrize("size", [(48, 80), (24, 40), (50, 70), (120, 200)])
-def test_resize_is_pillows_for_lossless_rows_and_close_to_it_for_decoders(mixed, size):
+def test_resize_is_pillows_for_every_codec(mixed, size):
     fields = {"cam": rs.Field("cam", resize=size), "action": "action"}
     batch = rs.Windows(mixed, 3, stride=3, fields=fields)[:]
     for frames, actions, id, start in zip(*(batch[n] for n in ("cam", "action", "_episode", "_start")), strict=True):
         want = pillow(mixed[int(id)]["cam"][start : start + 3], size)
         assert numbers_of(frames) == actions.tolist()
-        assert np.abs(frames.astype(int) - want).mean() <= (4 if id in (3, 4) else 0)  # the bars have hard edges
+        assert np.array_equal(frames, want)
 
 
 def test_resize_comes_before_every_other_option(mixed):
@@ -92,7 +92,7 @@ def test_many_threads_share_decoders_and_split_small_batches(kept, monkeypatch):
     parts, submit = [], prefetch.Prefetcher._submit
     monkeypatch.setattr(prefetch.Prefetcher, "_submit", lambda self, fill: parts.append(fill) or submit(self, fill))
     truth = {"a": played(video_bytes("av1.mp4")), "b": played(video_bytes("h264.mp4"))}
-    loader = rs.Loader(kept, 23, threads=4, output="numpy")
+    loader = rs.Loader(rs.Windows(rs.open(kept.store.path, frame_cache_bytes=0), 2), 23, threads=4, output="numpy")
     for batch in [batch for _ in range(3) for batch in loader]:
         assert all(np.array_equal(batch[n], truth[n][batch["_start"][:, None] + [0, 1]]) for n in truth)
     assert len(parts) == 3 * 3 * 4

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from camera_data import ONE_THREAD
 from PIL import Image
 
 CAMERA = "observation.images.top"
@@ -20,7 +21,7 @@ ENCODERS = {
     "h264-open": ("libx264", {"x264-params": "keyint=8:min-keyint=8:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}),
     "h264-long": ("libx264", {"x264-params": "keyint=250:scenecut=0"}),
     "hevc": ("libx265", {"x265-params": "keyint=8:min-keyint=8:scenecut=0:bframes=3:b-adapt=0:log-level=0:pools=1"}),
-    "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=1"}),
+    "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "6", "svtav1-params": "lp=1"}),
     "vp9": ("libvpx-vp9", {"g": "8", "crf": "20", "cpu-used": "8"}),
     "mpeg4": ("mpeg4", {"g": "8", "bf": "2", "qmax": "4"}),
 }
@@ -51,7 +52,7 @@ def write_video(target, numbers, codec="h264", fps=30, first=0, format=None):
         stream = file.add_stream(encoder, Fraction(fps), options, width=64, height=64, pix_fmt="yuv420p")
         for index, pixels in enumerate(numbered(numbers), first):
             # PyAV's threads for converting would hang a worker that a later test forks.
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p", threads=1)
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p", **ONE_THREAD)
             frame.pts, frame.time_base = index, 1 / Fraction(fps)
             file.mux(stream.encode(frame))
         file.mux(stream.encode(None))

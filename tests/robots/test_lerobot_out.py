@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from camera_data import ONE_THREAD
 from click.testing import CliRunner
 from PIL import Image
 from robots.robot_data import CAMERA, actions, assert_paired, images, lerobot, numbered, numbers_of
@@ -32,7 +33,7 @@ def read_export(root, camera=CAMERA):
         place = {key.rpartition("/")[2]: value for key, value in episode.items() if key.startswith(f"videos/{camera}/")}
         with av.open(str(root / info["video_path"].format(video_key=camera, **place))) as file:
             shown = {
-                round(frame.time, 4): frame.to_ndarray(format="rgb24", threads=1) for frame in file.decode(video=0)
+                round(frame.time, 4): frame.to_ndarray(format="rgb24", **ONE_THREAD) for frame in file.decode(video=0)
             }
         times, pixels = np.array(list(shown)), np.stack(list(shown.values()))
         gaps = np.abs(times - place["from_timestamp"] - rows["timestamp"].to_numpy()[:, None])

@@ -6,6 +6,7 @@ import av
 import h5py
 import numpy as np
 import pytest
+from camera_data import ONE_THREAD
 from robots.robot_data import actions, image_bytes, images, numbered, numbers_of, write_video
 
 import rolloutstore as rs
@@ -22,7 +23,7 @@ def encode(path, frames, codec, pixels, given):
 
 def played(path, pixels):
     with av.open(str(path)) as file:
-        return np.stack([frame.to_ndarray(format=pixels) for frame in file.decode(video=0)])
+        return np.stack([frame.to_ndarray(format=pixels, **ONE_THREAD) for frame in file.decode(video=0)])
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def played(path, pixels):
         ("mpeg2video", "mkv", "yuv420p", "rgb24"),
         ("libvpx", "webm", "yuv420p", "rgb24"),
         ("prores", "mov", "yuv422p10le", "rgb48le"),
-        ("libx265", "mp4", "yuv420p10le", "rgb48le"),
+        ("libx264", "mp4", "yuv420p10le", "rgb48le"),
     ],
 )
 def test_every_codec_gives_what_ffmpeg_decodes(src, convert, codec, suffix, pixels, plain):

@@ -22,7 +22,7 @@ from rolloutstore.format.schema import DTYPES, Column
 from rolloutstore.format.segment import Location, top_name
 from rolloutstore.format.storage import Codec, ColumnWriter, Storage, Written
 from rolloutstore.indices import Indices
-from rolloutstore.kernel.gather import convert
+from rolloutstore.kernel import frames
 from rolloutstore.kernel.source import Conversion
 from rolloutstore.media.decoder import chains
 from rolloutstore.media.demux import demuxing
@@ -32,11 +32,11 @@ from rolloutstore.media.jpeg import DEFAULT_QUALITY, JpegRows, StoredJpegRows, e
 from rolloutstore.media.mp4 import Mp4Writer
 from rolloutstore.media.track import MP4_FORMATS, Stream, Track
 from rolloutstore.media.video import VideoRows
-from rolloutstore.pictures import Size
 
 PACKETS, ROWS, STREAM = "packets.arrow", "rows.arrow", "stream.json"
 _LEAST_SIDE = 8  # smaller ones are grids of symbols
 _MAX_SIDE = 16384
+_CHEAP_ROWS = 3
 _INDEX_TYPES = {"offset": "int64", "crc32c": "uint32"}  # the others are int32
 OpenFile = Callable[[str], FileBytes]
 
@@ -160,7 +160,7 @@ def _numbers(table: pa.Table, name: str, below: int, least: int = 0) -> NDArray[
 
 
 class _FrameStorage(Storage):
-    _frames: EncodedRows
+    _frames: StoredJpegRows | VideoRows
     _packets: _PacketIndex
 
     def encoded(self, start: int, stop: int) -> EncodedRows:
@@ -177,23 +177,26 @@ class _FrameStorage(Storage):
         """The packets that decoding these rows reads, and perhaps copying them."""
         return rows
 
-    def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
-        return self.gather_resized(rows, count, out, runs, conversion, None)
+    def _worth_decoding(self, rows: Indices) -> Indices:
+        """These rows, and any that are cheap beside them, if frames are kept."""
+        return rows
 
-    def gather_resized(
-        self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion, size: Size | None
-    ) -> int:
+    def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
         """Each frame is decoded once, however many runs hold it."""
         targets, places = out.reshape(len(out) * count, -1), defaultdict(list)
         for row, run in zip(rows.tolist(), runs.tolist(), strict=True):
             for step in range(count):
                 places[row + step].append(run * count + step)
-        distinct = sorted(places)
+        wanted, keep = np.array(sorted(places), np.int64), conversion.keep
         with _as_damage():
-            for at, frame in self._frames.decode(np.array(distinct, np.int64), size):
-                for place in places[distinct[at]]:
-                    convert(frame, frame.size, targets[place], conversion)
-        return len(distinct) * self.column.row_bytes
+            for group in self._frames.groups(self._worth_decoding(wanted) if keep else wanted, keep is not None):
+                size = group.frames.shape[1]
+                pairs = [(at * size, place) for at, row in enumerate(group.rows) for place in places.get(row, ())]
+                offsets, own = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+                frames.serve(group.frames, self.column.shape, offsets, own, targets, conversion)
+                if keep:
+                    keep(np.array(group.rows, np.int64), group.frames)
+        return len(places) * self.column.row_bytes
 
     def copy_to(self, writer: ColumnWriter, bounds: Indices) -> None:
         with _as_damage():
@@ -240,9 +243,27 @@ class _VideoStorage(_FrameStorage):
 
     def _needed(self, rows: Indices, is_copied: bool = False) -> Indices:
         track, packets = self._frames.track, self._frames.packets[rows]
-        spans = [(chain.keyframe, chain.limit + 1) for chain in chains(track, packets)]
+        decoded = packets if is_copied else self._frames.packets[np.union1d(rows, self._after(rows))]
+        spans = [(chain.keyframe, chain.limit + 1) for chain in chains(track, decoded)]
         spans += [track.span_for_copy(packets)] if is_copied and len(rows) else []
         return np.unique(np.concatenate([rows[:0], *(np.arange(*span) for span in spans)]))
+
+    def _after(self, rows: Indices) -> Indices:
+        """The next few rows, where each is the next packet and has the same keyframe."""
+        packets, keyframes, steps = self._frames.packets, self._frames.track.keyframes, np.arange(1, _CHEAP_ROWS + 1)
+        later, own = np.minimum(rows[:, None] + steps, self.rows - 1), packets[rows, None]
+        found: Indices = later[(packets[later] == own + steps) & (keyframes[packets[later]] == keyframes[own])]
+        return found
+
+    def _worth_decoding(self, rows: Indices) -> Indices:
+        """A keyframe costs several times what a frame after it does, and would be decoded again for each."""
+        more = np.setdiff1d(self._after(rows), rows)
+        try:
+            for packet in self._frames.packets[more].tolist():
+                self._packets.read(packet)
+        except BadFileError:  # which is no reason to refuse the rows that were asked for
+            return rows
+        return np.union1d(rows, more)
 
 
 class _JpegWriter(ColumnWriter):
@@ -291,8 +312,8 @@ class _JpegWriter(ColumnWriter):
 
     def _write_frames(self, bounds: Indices) -> tuple[FileEntry, int]:
         buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._data.rows())]
-        frames = pa.Array.from_buffers(pa.large_binary(), len(self._sizes), buffers)
-        entry, offsets = arrow.write_table(self._folder / JPEG.file, {"jpeg": frames})
+        files = pa.Array.from_buffers(pa.large_binary(), len(self._sizes), buffers)
+        entry, offsets = arrow.write_table(self._folder / JPEG.file, {"jpeg": files})
         return entry, offsets["jpeg"][-1]
 
 

@@ -22,7 +22,6 @@ from rolloutstore.format.storage import Codec, ColumnWriter, Encoding, Storage, 
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.source import Conversion
 from rolloutstore.media.encoded import EncodedRows, Settings
-from rolloutstore.pictures import Size
 
 _LIST = "parts.json"
 
@@ -84,17 +83,18 @@ class _PartsStorage(Storage):
             storage.fetch(own, 1)
 
     def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
-        return self.gather_resized(rows, count, out, runs, conversion, None)
-
-    def gather_resized(
-        self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion, size: Size | None
-    ) -> int:
         steps, single, decoded = np.arange(count), out.reshape(len(out) * count, -1), 0
         targets = (runs[:, None] * count + steps).reshape(-1)
         for storage, own, places in self._by_part((rows[:, None] + steps).reshape(-1)):
-            gather = storage.gather if size is None else partial(storage.gather_resized, size=size)
-            decoded += gather(own, 1, single, targets[places], conversion)
+            keep = conversion.keep and partial(self._keep, conversion.keep, self._storages.index(storage))
+            decoded += storage.gather(own, 1, single, targets[places], conversion._replace(keep=keep))
         return decoded
+
+    def _keep(self, keep: Callable[..., None], part: int, own: Indices, frames: NDArray[np.uint8]) -> None:
+        """Numbers a part's rows as the column does."""
+        runs = np.flatnonzero(self._owners == part)
+        runs = runs[np.searchsorted((self._ends + self._shifts)[runs], own, "right")]
+        keep(own - self._shifts[runs], frames)
 
     def encoded(self, start: int, stop: int) -> EncodedRows | None:
         (storage, own, _), *others = self._by_part(np.arange(start, stop))

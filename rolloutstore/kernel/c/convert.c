@@ -3,6 +3,7 @@
 
 size_t converted_size(const Conversion *conversion, size_t row_bytes) {
     Operation operation = conversion->operation;
+    if (conversion->renderer) row_bytes = rendered_size(plan_of(conversion->renderer));
     return row_bytes * (operation == UINT8_TO_FLOAT32 ? 4 : operation == FLOAT16_TO_FLOAT32 ? 2 : 1);
 }
 
@@ -62,16 +63,22 @@ VECTORS static void stream_bytes(uint8_t *out, const uint8_t *in, size_t size) {
     memcpy(out + at, in + at, size - at);
 }
 
-/* One channel of 16 RGB pixels. */
-VECTORS static inline __m128i pick_channel(const uint8_t *in, int channel) {
-    __m128i wanted = _mm_setr_epi8(0, 3, 6, 9, 12, 15, 18, 21, 24, 27, 30, 33, 36, 39, 42, 45);
-    __m128i picked = _mm_setzero_si128();
-    for (int part = 0; part < 3; part++) {
-        __m128i order = _mm_add_epi8(wanted, _mm_set1_epi8((char)(channel - 16 * part)));
-        order = _mm_or_si128(order, _mm_cmpgt_epi8(order, _mm_set1_epi8(15))); /* a negative index picks zero */
-        picked = _mm_or_si128(picked, _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)in + part), order));
+/* The three channels of 32 RGB pixels. In each 48 bytes, byte i of the three sixteens belongs to each channel once. */
+VECTORS INLINE void split_channels(const uint8_t *in, __m256i channels[3]) {
+    __m256i orders[3] = {
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 3, 6, 9, 12, 15, 2, 5, 8, 11, 14, 1, 4, 7, 10, 13)),
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(1, 4, 7, 10, 13, 0, 3, 6, 9, 12, 15, 2, 5, 8, 11, 14)),
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(2, 5, 8, 11, 14, 1, 4, 7, 10, 13, 0, 3, 6, 9, 12, 15))};
+    __m256i second = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
+    __m256i third = _mm256_slli_si256(second, 1), parts[3];
+    for (int i = 0; i < 3; i++) {
+        __m256i lower = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)in + i));
+        parts[i] = _mm256_inserti128_si256(lower, _mm_loadu_si128((const __m128i *)in + 3 + i), 1);
     }
-    return picked;
+    for (int c = 0; c < 3; c++) {
+        __m256i bytes = _mm256_blendv_epi8(parts[c], parts[(c + 2) % 3], second);
+        channels[c] = _mm256_shuffle_epi8(_mm256_blendv_epi8(bytes, parts[(c + 1) % 3], third), orders[c]);
+    }
 }
 
 /* Converts the leading pixels of the usual kinds of row, and returns how many. */
@@ -94,9 +101,16 @@ VECTORS static size_t convert_vector(const Conversion *conversion, const uint8_t
                 store_as_floats(floats + c * pixels + p + 8, widen_channel(in + 3 * p + 24, c), scale, streams);
             }
     } else if (conversion->channels == 3) {
-        for (int c = 0; c < 3; c++)
-            for (size_t p = 0; p < whole; p += 16)
-                _mm_storeu_si128((__m128i *)(out + c * pixels + p), pick_channel(in + 3 * p, c));
+        whole = pixels - pixels % 64, streams &= pixels % 64 == 0;
+        for (size_t p = 0; p < whole; p += 64) {
+            __m256i halves[2][3];
+            for (int i = 0; i < 2; i++) split_channels(in + 3 * p + 96 * i, halves[i]);
+            for (int c = 0; c < 3; c++)
+                for (int i = 0; i < 2; i++) {
+                    if (streams) _mm256_stream_si256((__m256i *)(out + c * pixels + p) + i, halves[i][c]);
+                    else _mm256_storeu_si256((__m256i *)(out + c * pixels + p) + i, halves[i][c]);
+                }
+        }
     } else if (conversion->channels == 1 && conversion->operation == UINT8_TO_FLOAT32) {
         for (size_t p = 0; p < whole; p += 8) {
             __m128i eight = _mm_loadl_epi64((const __m128i *)(in + p));
@@ -154,6 +168,10 @@ void finish_streaming(void) {
 
 void convert_rows(const Conversion *conversion, const uint8_t *in, size_t rows, size_t row_bytes, uint8_t *out) {
     size_t channels = conversion->channels;
+    if (conversion->renderer) {
+        render_rows(conversion, in, rows, row_bytes, out);
+        return;
+    }
     if (conversion->operation == COPY) {
         if (conversion->streams) stream_bytes(out, in, rows * row_bytes);
         else memcpy(out, in, rows * row_bytes);

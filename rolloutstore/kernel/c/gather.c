@@ -106,7 +106,7 @@ INLINE bool check_blocks(Gather *job, const Source *source, size_t first_byte, s
 INLINE Status read_flat(Gather *job, const Source *source, size_t row, size_t count, uint8_t *out) {
     size_t start = source->offset + row * job->row_bytes, size = count * job->row_bytes;
     if (!check_blocks(job, source, start, start + size - 1)) return BAD_CHECKSUM;
-    if (job->conversion.operation == COPY && !job->conversion.streams) memcpy(out, source->data + start, size);
+    if (is_plain_copy(&job->conversion) && !job->conversion.streams) memcpy(out, source->data + start, size);
     else convert_rows(&job->conversion, source->data + start, count, job->row_bytes, out);
     return OK;
 }
@@ -152,7 +152,7 @@ static Status read_chunk(Gather *job, Cached *cache, const Source *source, size_
         convert_rows(&job->conversion, data + first * row_bytes, count, row_bytes, out);
         return OK;
     }
-    if (first == 0 && job->conversion.operation == COPY && !job->revisit) {
+    if (first == 0 && is_plain_copy(&job->conversion) && !job->revisit) {
         Frame frame;
         if (!frame_open(&frame, data, size, chunk_bytes, out, out + count * row_bytes)) return BAD_ENCODING;
         return decode(job, &frame, count * row_bytes);
@@ -213,7 +213,7 @@ static Status read_key_rows(Gather *job, Cached *cache, const Source *source, si
     size_t row_bytes = job->row_bytes, out_bytes = converted_size(&job->conversion, row_bytes), start, end;
     /* Small rows decode faster than memory takes them, so they are streamed out of the nearest cache. */
     bool is_streamed = job->conversion.streams && row_bytes <= SMALL_ROW_BYTES;
-    bool is_direct = job->conversion.operation == COPY && !is_streamed;
+    bool is_direct = is_plain_copy(&job->conversion) && !is_streamed;
     for (size_t row = first; row < first + count; row++, out += out_bytes) {
         size_t in_source = number * source->unit + row;
         Cached *cached = cache + (job->revisit ? in_source % smaller(job->revisit + 1, MAX_CACHED) : 0);

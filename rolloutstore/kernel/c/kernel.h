@@ -12,6 +12,8 @@ typedef enum { COPY, UINT8_TO_UINT8, UINT8_TO_FLOAT32, FLOAT16_TO_FLOAT32 } Oper
 /* crc32c.c */
 void crc32c_init(void);
 uint32_t crc32c(uint32_t so_far, const uint8_t *data, size_t size); /* so_far is 0 at the start */
+/* The checksum of three parts' checksums, which a CPU computes side by side. The last part has what is left over. */
+uint32_t crc32c_of_thirds(const uint8_t *data, size_t size);
 
 /* lz4.c: a Blosc frame of unshuffled LZ4 blocks, decoded as far as it is needed. */
 typedef struct {
@@ -46,17 +48,63 @@ bool keyframe_open(KeyChunk *chunk, const uint8_t *data, size_t size, size_t row
 bool keyframe_find(const KeyChunk *chunk, size_t row, size_t *start, size_t *end);
 bool keyframe_decode(const KeyChunk *chunk, size_t start, size_t end, uint8_t *row);
 
+/* render.c: pictures that are cropped, resized or jittered. rendering.py describes the members. */
+enum { MAX_SIDE = 1 << 20, MAX_CHANNELS = 1 << 12, MAX_FACTOR = 7 };
+
+typedef struct {
+    float top, left, height, width, brightness, contrast, saturation, hue;
+} View;
+
+typedef struct {
+    size_t stored_height, stored_width, channels, item;
+    bool is_planar, blends;
+    size_t height, width, place_top, place_left, place_height, place_width;
+    const View *views; /* each is for equally many rows of the batch */
+    size_t view_count;
+} Rendering;
+
+typedef struct Renderer Renderer; /* a Rendering with its scratch memory, for one thread */
+
 /* convert.c: what happens to rows on their way into the batch. */
 typedef struct {
     Operation operation;
     size_t channels; /* above 1, a row of [pixels, channels] becomes [channels, pixels] */
     float scale;
     bool streams; /* whether to write past the cache, which finish_streaming must follow */
+    Renderer *renderer; /* if there is one, it comes first */
 } Conversion;
+
+INLINE bool is_plain_copy(const Conversion *conversion) {
+    return conversion->operation == COPY && !conversion->renderer;
+}
 
 size_t converted_size(const Conversion *conversion, size_t row_bytes);
 void convert_rows(const Conversion *conversion, const uint8_t *in, size_t rows, size_t row_bytes, uint8_t *out);
 void finish_streaming(void);
+
+/* render.c again. A Renderer may be made only of a Rendering that fits. It is NULL without memory. */
+bool rendering_fits(const Rendering *plan, const Conversion *conversion, size_t row_bytes, size_t rows);
+size_t rendered_size(const Rendering *plan);
+Renderer *new_renderer(const Rendering *plan, const uint8_t *batch, size_t batch_bytes);
+void free_renderer(Renderer *renderer);
+const Rendering *plan_of(const Renderer *renderer);
+void render_rows(const Conversion *conversion, const uint8_t *in, size_t rows, size_t row_bytes, uint8_t *out);
+
+/* frames.c: the frame at each of `offsets` in `data` becomes row `places[i]` of `out`. */
+enum { FRAME_HEADER = 64 };
+
+typedef struct {
+    const uint8_t *data;
+    size_t size, height, width, channels, count;
+    const int64_t *offsets, *places;
+    const uint64_t *keys; /* unless NULL, a frame is served only if it has its key and passes its checksum */
+    Conversion conversion;
+    uint8_t *out;
+    uint8_t *served; /* the result, for each */
+} Frames;
+
+uint32_t frame_checksum(const uint8_t *frame, size_t size);
+Status serve_frames(const Frames *job);
 
 /* gather.c: one column in one mapped file. */
 typedef struct {

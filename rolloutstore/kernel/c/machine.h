@@ -51,6 +51,9 @@ void advise_needed(const uint8_t *start, size_t size);
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
+/* As floor, which is a call on older CPUs. */
+INLINE int64_t round_down(double value) { return (int64_t)value - (value < (double)(int64_t)value); }
+
 INLINE uint32_t load32(const uint8_t *at) {
     uint32_t value;
     memcpy(&value, at, sizeof value);

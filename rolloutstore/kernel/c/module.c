@@ -9,16 +9,20 @@ static const char SOURCE[] = "rolloutstore.source";
 #define MAX_BYTES ((size_t)1 << 56)
 #define MAX_CHUNK_BYTES ((size_t)1 << 31)
 
-/* Defines a method whose body may fill `buffers`. They are released however it returns. */
+enum { BUFFERS = 7 }; /* the last is for a rendering's views */
+
+/* Defines a method whose body may fill `buffers` and `conversion`. They are released however it returns. */
 #define METHOD(name) \
-    static PyObject *name##_body(PyObject *args, Py_buffer *buffers); \
+    static PyObject *name##_body(PyObject *args, Py_buffer *buffers, Conversion *conversion); \
     static PyObject *name(PyObject *module, PyObject *args) { \
-        Py_buffer buffers[4] = {{0}}; \
-        PyObject *result = name##_body(args, buffers); \
-        for (int i = 0; i < 4; i++) PyBuffer_Release(buffers + i); \
+        Py_buffer buffers[BUFFERS] = {{0}}; \
+        Conversion conversion = {0}; \
+        PyObject *result = name##_body(args, buffers, &conversion); \
+        free_renderer(conversion.renderer); \
+        for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(buffers + i); \
         return result; \
     } \
-    static PyObject *name##_body(PyObject *args, Py_buffer *buffers)
+    static PyObject *name##_body(PyObject *args, Py_buffer *buffers, Conversion *conversion)
 #define ITEMS(buffer) ((size_t)(buffer)->len / 8)
 #define REQUIRE(condition) \
     if (!(condition)) return PyErr_Format(PyExc_ValueError, "the kernel requires %s", #condition)
@@ -98,7 +102,7 @@ static int hold_sources(PyObject *handles, const int64_t *slots, const Gather *j
             if (handle == Py_None) return 0;
             const Source *source = handle ? PyCapsule_GetPointer(handle, SOURCE) : NULL;
             if (!source) return -1;
-            if (source->row_bytes != job->row_bytes || (source->layout == BITS && job->conversion.operation != COPY))
+            if (source->row_bytes != job->row_bytes || (source->layout == BITS && !is_plain_copy(&job->conversion)))
                 return PyErr_SetString(PyExc_ValueError, "a source does not fit the gather"), -1;
             *entry = (Found){slots[run], source};
             *(*held)++ = Py_NewRef(handle);
@@ -114,20 +118,46 @@ static bool conversion_fits(Py_ssize_t operation, Py_ssize_t channels, Py_ssize_
            row_bytes % (channels * (operation == FLOAT16_TO_FLOAT32 ? 2 : 1)) == 0;
 }
 
+/* Fills `conversion` from Python's, for `rows` rows of `row_bytes` that fill `out`. NULL is an error. */
+static PyObject *parse_conversion(PyObject *given, Py_buffer *buffers, Py_ssize_t row_bytes, size_t rows,
+                                  const Py_buffer *out, Conversion *conversion) {
+    Py_ssize_t operation, channels;
+    PyObject *rendering, *keep;
+    if (!PyArg_ParseTuple(given, "nnfOO", &operation, &channels, &conversion->scale, &rendering, &keep)) return NULL;
+    REQUIRE(conversion_fits(operation, channels, row_bytes));
+    conversion->operation = (Operation)operation, conversion->channels = channels;
+    Rendering plan;
+    size_t size = row_bytes;
+    if (rendering != Py_None) {
+        Py_buffer *views = buffers + BUFFERS - 1;
+        int is_planar, blends;
+        if (!PyArg_ParseTuple(rendering, "(nnn)npp(nn)(nnnn)y*", &plan.stored_height, &plan.stored_width,
+                              &plan.channels, &plan.item, &is_planar, &blends, &plan.height, &plan.width,
+                              &plan.place_top, &plan.place_left, &plan.place_height, &plan.place_width, views))
+            return NULL;
+        plan.is_planar = is_planar, plan.blends = blends;
+        plan.views = views->buf, plan.view_count = views->len / sizeof(View);
+        REQUIRE(rendering_fits(&plan, conversion, row_bytes, rows));
+        size = rendered_size(&plan);
+    }
+    REQUIRE(multiply(rows, converted_size(conversion, size), &size) && size == (size_t)out->len);
+    if (rendering == Py_None || !size) return Py_None;
+    return (conversion->renderer = new_renderer(&plan, out->buf, size)) ? Py_None : PyErr_NoMemory();
+}
+
 METHOD(py_gather) {
     Py_buffer *slots = buffers, *rows = buffers + 1, *out = buffers + 2;
-    PyObject *handles;
-    Py_ssize_t count, row_bytes, revisit, operation, channels;
-    float scale;
-    if (!PyArg_ParseTuple(args, "O!y*y*nnw*nnnf", &PyList_Type, &handles, slots, rows, &count, &row_bytes, out,
-                          &revisit, &operation, &channels, &scale))
+    PyObject *handles, *given;
+    Py_ssize_t count, row_bytes, revisit;
+    if (!PyArg_ParseTuple(args, "O!y*y*nnw*nO", &PyList_Type, &handles, slots, rows, &count, &row_bytes, out, &revisit,
+                          &given))
         return NULL;
+    size_t slot_count = PyList_Size(handles), all_rows, entries = 1;
+    REQUIRE(count > 0 && revisit >= 0 && multiply(ITEMS(rows), count, &all_rows));
+    REQUIRE(slots->len == rows->len && all_below(slots, slot_count));
+    if (!parse_conversion(given, buffers, row_bytes, all_rows, out, conversion)) return NULL;
     Gather job = {.rows = rows->buf, .runs = ITEMS(rows), .count = count, .row_bytes = row_bytes,
-                  .revisit = revisit, .conversion = {(Operation)operation, channels, scale, false}, .out = out->buf};
-    size_t slot_count = PyList_Size(handles), size, entries = 1;
-    REQUIRE(conversion_fits(operation, channels, row_bytes) && count > 0 && revisit >= 0);
-    REQUIRE(multiply(job.runs, count, &size) && multiply(size, converted_size(&job.conversion, row_bytes), &size));
-    REQUIRE(size == (size_t)out->len && slots->len == rows->len && all_below(slots, slot_count));
+                  .revisit = revisit, .conversion = *conversion, .out = out->buf};
 
     /* Time and memory follow the runs, however many slots there are. */
     while (entries < smaller(slot_count, job.runs)) entries *= 2;
@@ -152,20 +182,59 @@ METHOD(py_gather) {
     return Py_BuildValue("inn", status, (Py_ssize_t)job.failed_run, (Py_ssize_t)job.decoded_bytes);
 }
 
+enum { STREAM_FRAME_BYTES = 1 << 17 }; /* a batch of such frames leaves the cache before it is used */
+
 METHOD(py_convert) {
     Py_buffer *rows = buffers, *out = buffers + 1;
-    Py_ssize_t row_bytes, operation, channels;
-    float scale;
-    if (!PyArg_ParseTuple(args, "y*nw*nnf", rows, &row_bytes, out, &operation, &channels, &scale)) return NULL;
-    enum { STREAM_FRAME_BYTES = 1 << 17 }; /* a batch of such frames leaves the cache before it is used */
-    Conversion conversion = {(Operation)operation, channels, scale, use_vectors && out->len >= STREAM_FRAME_BYTES};
-    REQUIRE(conversion_fits(operation, channels, row_bytes) && rows->len % row_bytes == 0);
-    REQUIRE(converted_size(&conversion, rows->len) == (size_t)out->len);
+    PyObject *given;
+    Py_ssize_t row_bytes;
+    if (!PyArg_ParseTuple(args, "y*nw*O", rows, &row_bytes, out, &given)) return NULL;
+    REQUIRE(row_bytes > 0 && rows->len % row_bytes == 0);
+    if (!parse_conversion(given, buffers, row_bytes, rows->len / row_bytes, out, conversion)) return NULL;
+    conversion->streams = use_vectors && out->len >= STREAM_FRAME_BYTES;
     Py_BEGIN_ALLOW_THREADS
-    convert_rows(&conversion, rows->buf, rows->len / row_bytes, row_bytes, out->buf);
+    convert_rows(conversion, rows->buf, rows->len / row_bytes, row_bytes, out->buf);
     finish_streaming();
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
+}
+
+METHOD(py_serve_frames) {
+    Py_buffer *data = buffers, *offsets = buffers + 1, *places = buffers + 2, *keys = buffers + 3;
+    Py_buffer *out = buffers + 4, *served = buffers + 5;
+    PyObject *given;
+    Py_ssize_t height, width, channels, rows;
+    if (!PyArg_ParseTuple(args, "y*(nnn)y*y*y*w*nOw*", data, &height, &width, &channels, offsets, places, keys, out,
+                          &rows, &given, served))
+        return NULL;
+    REQUIRE(height > 0 && height <= MAX_SIDE && width > 0 && width <= MAX_SIDE && (channels == 1 || channels == 3));
+    REQUIRE(places->len == offsets->len && (!keys->len || keys->len == offsets->len));
+    REQUIRE((size_t)served->len == ITEMS(offsets) && all_below(places, rows));
+    if (!parse_conversion(given, buffers, height * width * channels, rows, out, conversion)) return NULL;
+    REQUIRE(conversion->operation != FLOAT16_TO_FLOAT32);
+    REQUIRE(conversion->channels == 1 || conversion->channels == (size_t)channels);
+    const Rendering *plan = conversion->renderer ? plan_of(conversion->renderer) : NULL;
+    REQUIRE(!plan || (plan->stored_height == (size_t)height && plan->stored_width == (size_t)width));
+    REQUIRE(!plan || (plan->channels == (size_t)channels && !plan->is_planar));
+    conversion->streams = use_vectors && out->len >= STREAM_FRAME_BYTES;
+    Frames job = {data->buf, data->len, height, width, channels, ITEMS(offsets), offsets->buf, places->buf,
+                  keys->len ? keys->buf : NULL, *conversion, out->buf, served->buf};
+    Status status;
+    Py_BEGIN_ALLOW_THREADS
+    status = serve_frames(&job);
+    Py_END_ALLOW_THREADS
+    return status == NO_MEMORY ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+METHOD(py_frame_checksum) {
+    Py_buffer *frame = buffers;
+    uint32_t checksum;
+    if (!PyArg_ParseTuple(args, "y*", frame)) return NULL;
+    REQUIRE(frame->len >= FRAME_HEADER);
+    Py_BEGIN_ALLOW_THREADS
+    checksum = frame_checksum(frame->buf, frame->len);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromUnsignedLong(checksum);
 }
 
 METHOD(py_encode_keyframes) {
@@ -270,6 +339,8 @@ static PyMethodDef methods[] = {
     {"source", py_source, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"convert", py_convert, METH_VARARGS, NULL},
+    {"serve_frames", py_serve_frames, METH_VARARGS, NULL},
+    {"frame_checksum", py_frame_checksum, METH_VARARGS, NULL},
     {"encode_keyframes", py_encode_keyframes, METH_VARARGS, NULL},
     {"pick_items", py_pick_items, METH_VARARGS, NULL},
     {"permute", py_permute, METH_VARARGS, NULL},

@@ -12,6 +12,7 @@ from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.format import arrow
 from rolloutstore.format.schema import TEXT, Column, describe
 from rolloutstore.indices import Flags, Indices
+from rolloutstore.sampling.fields.framing import Draws
 from rolloutstore.sampling.fields.reader import FLOAT32, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField, RowFormat
 from rolloutstore.sampling.placement import Geometry, RowRange
@@ -30,6 +31,9 @@ class Field(FormattedField):
     last `fill`, the value of missing rows: a number, or "edge" for the nearest row that exists. `pad_to` widens the
     last axis with `fill`, and adds `_width/<name>`. Rows of changing length are padded to the batch's longest, or
     padded and sampled to `items`, and add `_count/<name>`.
+
+    Before those, pictures get `augment` and `resize=(height, width)`. `fit` says how another shape becomes that one:
+    "stretch", "pad" with black bars, or "crop" off its sides.
 
     >>> frames = rs.Field("obs", rows=2, scale=1 / 255, channels_first=True)
     >>> rs.Windows(store, length=8, fields={"image": frames})[0]["image"].shape
@@ -59,7 +63,10 @@ class Field(FormattedField):
         self._refuse_time("add_columns works on single rows")
         if self.pad_to:
             raise ArgumentError(f"add_columns takes no pad_to. Pad {self.column!r} in the function.")
-        return RowFormat(self, self.column, describe(self.column, rows.dtype, rows.shape[1:])).apply(rows)
+        row_format = RowFormat(self, self.column, describe(self.column, rows.dtype, rows.shape[1:]))
+        if row_format.framing and row_format.framing.is_random:
+            raise ArgumentError(f"add_columns would store one random draw of {self.column!r}. Use augment.centred().")
+        return row_format.apply(rows)
 
     def _refuse_time(self, reason: str) -> None:
         if (self.offset, self.rows, self.every, self.stack) != (0, None, 1, None):
@@ -73,6 +80,7 @@ class FormattedReader(Reader):
         self._name, self._field, self.columns = name, field, (column,)
         self._view = snapshot_of(store).column(column)
         self._format = RowFormat(field, column, self._view.column.in_array)
+        self.framing = self._format.framing
         self._shape = (field.stack, *self._format.shape) if field.stack else self._format.shape
         self._consider_scattering(1)
         back = np.arange(field.stack or 1)
@@ -92,13 +100,23 @@ class FormattedReader(Reader):
         stacked: Indices = np.maximum(t[..., None] - self._back, -self._view.column.history)
         return stacked
 
-    def _read(self, view: ColumnView, episodes: Indices, t: Indices, wanted: Flags | None, out: NDArray[Any]) -> None:
+    def _read(
+        self,
+        view: ColumnView,
+        episodes: Indices,
+        t: Indices,
+        wanted: Flags | None,
+        out: NDArray[Any],
+        draws: Draws | None,
+    ) -> None:
         # With `revisit`, a frame is decoded once, however many stacks hold it.
-        self._gather(view, view.locate(episodes, t, wanted), 1, out, revisit=len(self._back) - 1)
+        self._gather(view, view.locate(episodes, t, wanted), 1, out, draws, len(self._back) - 1)
 
-    def _gather(self, view: ColumnView, places: Places, count: int, out: NDArray[Any], revisit: int = 0) -> None:
+    def _gather(
+        self, view: ColumnView, places: Places, count: int, out: NDArray[Any], draws: Draws | None, revisit: int = 0
+    ) -> None:
         # Threads may lose an addition, which does not matter to a ratio.
-        decoded = self._format.read(view, places, count, out, revisit)
+        decoded = self._format.read(view, places, count, out, revisit, draws)
         self.decoded_bytes += decoded
         self.served_bytes += places.rows.size * count * view.column.row_bytes
 
@@ -122,17 +140,17 @@ class StepReader(FormattedReader):
         yield self._view, episodes, first - self._back.max(), last
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
-        target = out[self._name]
+        target, draws = out[self._name], self._format.draws(self._name, cursor)
         if cursor.is_simple and self._is_run:
-            self._gather(self._view, cursor.places(self._view, self.row_range.offset), target.shape[1], target)
+            self._gather(self._view, cursor.places(self._view, self.row_range.offset), target.shape[1], target, draws)
             return
         episodes, t, lengths = steps = cursor.steps(*self.row_range.grid)
         exist = steps.exist(self.row_range.extra)
         if self._field.fill == "edge" or exist.all():
             t = np.clip(t, 0, lengths + self.row_range.extra - 1)
-            self._read(self._view, episodes[..., None], self._stacked(t), None, target)
+            self._read(self._view, episodes[..., None], self._stacked(t), None, target, draws)
         else:
-            self._read(self._view, episodes[..., None], self._stacked(t), exist[..., None], target)
+            self._read(self._view, episodes[..., None], self._stacked(t), exist[..., None], target, draws)
             self._pad(target, exist)
 
 
@@ -144,13 +162,15 @@ class _ValueReader(Reader):
         self._values, column = episode_values(store, field.column, awaited=True)
         self.awaits = (field.column,) if field.column in snapshot_of(store).schema.inputs else ()
         self._format = RowFormat(field, field.column, column)
+        self.framing = self._format.framing
 
     def outputs(self, span: int) -> Outputs:
         return {self._name: ((span, *self._format.shape) if self._joined else self._format.shape, self._format.dtype)}
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
         episodes = cursor.steps().episodes if self._joined else cursor.episodes
-        out[self._name][...] = self._format.apply(self._values[episodes.reshape(-1)]).reshape(out[self._name].shape)
+        rows = self._format.apply(self._values[episodes.reshape(-1)], self._format.draws(self._name, cursor))
+        out[self._name][...] = rows.reshape(out[self._name].shape)
 
 
 def value_columns(store: ReadOnlyStore) -> dict[str, Column]:

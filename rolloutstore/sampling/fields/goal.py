@@ -87,7 +87,7 @@ class _GoalReader(FormattedReader):
         episodes, t, out[f"{self._name}/offset"][...], out[f"{self._name}/reached"][...] = cursor.shared[self._purpose]
         if self._field.stack:
             episodes, t = episodes[:, None], self._stacked(t)
-        self._read(self._view, episodes, t, None, out[self._name])
+        self._read(self._view, episodes, t, None, out[self._name], self._format.draws(self._name, cursor))
 
     def _draw(self, cursor: Cursor) -> _Drawn:
         goal, lengths = self._goal, cursor.lengths.take(cursor.episodes)

@@ -27,7 +27,7 @@ class RaggedReader(Reader):
     def __init__(
         self, store: ReadOnlyStore, name: str, field: FormattedField, geometry: Geometry, column: Column
     ) -> None:
-        for option in ("resize", "channels_first", "pad_to"):
+        for option in ("resize", "augment", "channels_first", "pad_to"):
             if getattr(field, option):
                 raise ArgumentError(f"{name!r} has rows of changing length, which take no {option}. Remove it.")
         fill = field.fill if field.fill == "edge" else 0

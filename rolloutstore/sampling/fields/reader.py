@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from rolloutstore.kernel.draw import locate
 from rolloutstore.sampling.placement import Geometry, RowRange
 from rolloutstore.store.column_view import ColumnView, Places
 from rolloutstore.store.store import ReadOnlyStore
+
+if TYPE_CHECKING:
+    from rolloutstore.sampling.fields.framing import Framing
 
 Arrays = Mapping[str, NDArray[Any]]
 Outputs = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # each array's shape after the batch axis, and dtype
@@ -118,6 +121,7 @@ class Reader:
     scatters: tuple[str, ...] = ()  # the outputs that may be given as Scattered
     shared_draws: Mapping[str, Any] = {}  # by key, with what the other readers of that key must agree in
     decoded_bytes = served_bytes = 0  # so far, of its first column
+    framing: "Framing | None" = None  # if it resizes or augments pictures
     needs_whole_batch = False  # so the Loader neither groups nor splits batches
 
     def outputs(self, span: int) -> Outputs:

@@ -114,8 +114,8 @@ class ChunkReader(Reader):
 
     def __init__(self, store: ReadOnlyStore, name: str, field: Field, geometry: Geometry) -> None:
         column, self._name, self._field = store.schema[field.column], name, field
-        if field.resize or field.channels_first or column.in_array.is_text:
-            raise ArgumentError(f"{name!r} takes only vectors of numbers, and no resize or channels_first.")
+        if field.resize or field.augment or field.channels_first or column.in_array.is_text:
+            raise ArgumentError(f"{name!r} takes only vectors of numbers, and no resize, augment or channels_first.")
         as_stored = Field(field.column, offset=field.offset, rows=field.rows, every=field.every, fill="edge")
         self._rows = StepReader(
             store, name, replace(as_stored, stack=field.stack, newest_first=field.newest_first), geometry

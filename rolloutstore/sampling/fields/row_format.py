@@ -1,4 +1,4 @@
-"""A field's cast, scale, normalisation and transposition: in the kernel where it can, else in NumPy."""
+"""A field's framing, cast, scale, normalisation and transposition: in the kernel where it can, else in NumPy."""
 
 import math
 import numbers
@@ -8,14 +8,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore import pictures
 from rolloutstore.arguments import keep_whole_numbers, picture_size
 from rolloutstore.errors import ArgumentError, CastError
 from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import DTYPES, Column
+from rolloutstore.format.storage import slices
 from rolloutstore.indices import Indices
+from rolloutstore.kernel.gather import convert
+from rolloutstore.kernel.rendering import Rendering, rendered
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, Operation
-from rolloutstore.sampling.fields.reader import AnyField
+from rolloutstore.sampling.fields.augment import Augment
+from rolloutstore.sampling.fields.framing import FITS, Draws, Framing
+from rolloutstore.sampling.fields.reader import AnyField, Cursor
 from rolloutstore.store.column_view import ColumnView, Places
 from rolloutstore.store.stats import Normalizer, Stats
 
@@ -39,12 +43,21 @@ class FormattedField(AnyField):
     fill: float | Literal["edge"] = 0
     pad_to: int | None = None
     resize: int | tuple[int, int] | None = None
+    fit: Literal["stretch", "pad", "crop"] = "stretch"
+    augment: Augment | None = None
     items: int | None = None
 
     def __post_init__(self) -> None:
         keep_whole_numbers(self, stack=1, pad_to=1, items=1, optional=("stack", "pad_to", "items"))
         if self.resize is not None:
             object.__setattr__(self, "resize", picture_size(self.resize))
+        if not isinstance(self.fit, str) or self.fit not in FITS:
+            raise ArgumentError(f"fit must be 'stretch', 'pad' or 'crop', not {self.fit!r:.60}.")
+        if not isinstance(self.augment, Augment | None):
+            raise ArgumentError(f"augment takes an rs.Augment(...), not {self.augment!r:.60}.")
+        if self.resize is None and (self.fit != "stretch" or (self.augment and self.augment.crop)):
+            option = "An Augment with crop" if self.fit == "stretch" else f"fit={self.fit!r}"
+            raise ArgumentError(f"{option} needs the size to serve. Add resize=(height, width) to the field.")
         if self.scale is not None and not (isinstance(self.scale, numbers.Real) and math.isfinite(self.scale)):
             raise ArgumentError(f"scale must be a finite number, not {self.scale!r}.")
         if not isinstance(self.normalize, Stats | Normalizer | None):
@@ -87,17 +100,24 @@ class Scattered:
         spread.slots[self.rows], spread.rows[self.rows] = places
         return spread
 
+    def spread_draws(self, draws: Draws) -> Draws:
+        spread = draws[:1].repeat(len(self.array), axis=0)
+        spread[self.rows] = draws
+        return spread
+
 
 class RowFormat:
     """Those options, applied to one column."""
 
     def __init__(self, options: FormattedField, name: str, column: Column) -> None:
-        self._stored, self._size = column, None if options.resize is None else picture_size(options.resize)
-        if self._size:
-            if not pictures.can_be_resized(column.dtype, column.shape):
-                raise ArgumentError(f"resize is for pictures, but {name!r} is {column}. Remove it.")
-            shape = pictures.resized_shape(column.shape, self._size)
-            self._size, column = None if shape == column.shape else self._size, replace(column, shape=shape)
+        self._stored, size = column, None if options.resize is None else picture_size(options.resize)
+        self.framing = Framing(name, column, size, options.fit, options.augment) if size or options.augment else None
+        if self.framing:
+            column = replace(column, shape=self.framing.shape)
+            self.framing = self.framing if options.augment or column != self._stored else None
+        # A gather can neither blend numbers other than uint8 nor render flags, which may be stored as bits.
+        rendering = self.framing.rendering(None) if self.framing else None
+        self._is_framed_later = rendering is not None and (column.dtype == bool or not rendering.suits_the_kernel)
         self._name, self._column, self._scale = name, column, options.scale
         default = DTYPES["float32"] if options.rescales else column.dtype
         self.dtype = default if options.dtype is None else numeric_dtype(options.dtype)
@@ -140,8 +160,11 @@ class RowFormat:
     def _normalization(self, normalizer: Normalizer | None) -> list[NDArray[Any]]:
         if normalizer is None:
             return []
+        # `windows.stats` gives statistics of pictures as they are served.
+        is_served = self.framing and np.shape(normalizer.center) == self.shape != self._stored.shape
+        shape = self.shape if is_served else self._stored.shape
         try:
-            parts = [np.broadcast_to(part, (1, *self._stored.shape)) for part in (normalizer.center, normalizer.spread)]
+            parts = [np.broadcast_to(part, (1, *shape)) for part in (normalizer.center, normalizer.spread)]
         except ValueError:
             raise ArgumentError(
                 f"normalize has the shape {np.shape(normalizer.center)}, but {self._name!r} is {self._stored}. "
@@ -149,14 +172,12 @@ class RowFormat:
             ) from None
         if not (np.isfinite(parts).all() and parts[1].all()):
             raise ArgumentError(f"The statistics for {self._name!r} are not finite. Look for inf or NaN in it.")
-        if self._size:  # statistics are a picture too
-            is_blended = pictures.is_blended(self._name, self._stored.dtype, self._stored.shape)
-            resized = pictures.resized if is_blended else pictures.resized_to_nearest
-            parts = [resized(part.astype(np.float32), self._size) for part in parts]
-        return [np.ascontiguousarray(self._transposed(part), self._working) for part in parts]
+        if not is_served:
+            parts = [self._transposed(self.framing.of_statistics(part) if self.framing else part) for part in parts]
+        return [np.ascontiguousarray(part, self._working) for part in parts]
 
     def _kernel_conversion(self) -> Conversion | None:
-        if self.dtype != self._working:
+        if self.dtype != self._working or self._is_framed_later:
             return None
         if self.dtype == self._column.dtype and self._scale is None and self._channels == 1:
             return COPY
@@ -171,9 +192,22 @@ class RowFormat:
             except CastError:
                 raise ArgumentError(f"fill={fill} does not fit {self._name!r}, served as {self.dtype}.") from None
 
-    def apply(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """New, contiguous rows from stored ones."""
-        return self._converted(pictures.resized_column(self._name, rows, self._size) if self._size else rows)
+    def draws(self, name: str, cursor: Cursor) -> Draws | None:
+        """For the field of this name, if it has an Augment."""
+        return self.framing.draw(name, cursor) if self.framing else None
+
+    def apply(self, rows: NDArray[Any], draws: Draws | None = None) -> NDArray[Any]:
+        """New, contiguous rows from stored ones. Each draw is for equally many."""
+        return self._converted(self._framed(rows, self.framing.rendering(draws)) if self.framing else rows)
+
+    def _framed(self, rows: NDArray[Any], rendering: Rendering) -> NDArray[Any]:
+        out = np.empty((len(rows), *self._column.shape), rows.dtype)
+        if rendering.suits_the_kernel:
+            convert(rows, self._stored.row_bytes, out, Conversion(rendering=rendering))
+        else:
+            for at, view in enumerate(rendering.views.repeat(len(rows) // len(rendering.views), axis=0)):
+                out[at] = rendered(rows[at], rendering, view).reshape(self._column.shape)
+        return out
 
     def _converted(self, rows: NDArray[Any]) -> NDArray[Any]:
         values = np.array(self._transposed(checked_cast(rows, self._working, repr(self._name))), order="C")
@@ -195,21 +229,44 @@ class RowFormat:
         return self._conversion is not None and not self._center_and_spread
 
     def read(
-        self, view: ColumnView, places: Places, count: int, out: NDArray[Any] | Scattered, revisit: int = 0
+        self,
+        view: ColumnView,
+        places: Places,
+        count: int,
+        out: NDArray[Any] | Scattered,
+        revisit: int = 0,
+        draws: Draws | None = None,
     ) -> int:
-        """As ColumnView.gather. What a negative row gives is for the caller to overwrite."""
+        """As ColumnView.gather, with a draw for each window. The caller overwrites what a negative row gives."""
         if isinstance(out, Scattered):
-            places, out = out.spread(places), out.array
+            places, draws, out = out.spread(places), None if draws is None else out.spread_draws(draws), out.array
+        rendering = self.framing.rendering(draws) if self.framing else None
         if self._conversion is None:
             stored = np.empty((places.rows.size * count, *self._column.shape), self._column.dtype)
-            decoded = view.gather(places, count, stored, COPY, revisit, self._size)
+            if rendering and self._is_framed_later:
+                decoded = self._gather_and_frame(view, places, count, stored, rendering)
+            else:
+                decoded = view.gather(places, count, stored, Conversion(rendering=rendering), revisit)
             wanted = places.rows.reshape(-1) >= 0
             if self._center_and_spread and not wanted.all():  # a normalised zero may overflow the dtype
                 out.reshape(-1, *self.shape)[wanted.repeat(count)] = self._converted(stored[wanted.repeat(count)])
             else:
                 out[...] = self._converted(stored).reshape(out.shape)
         else:
-            decoded = view.gather(places, count, out, self._conversion, revisit, self._size)
+            conversion = self._conversion._replace(rendering=rendering) if rendering else self._conversion
+            decoded = view.gather(places, count, out, conversion, revisit)
             if self._center_and_spread:
                 self._normalize(out.reshape(-1, *self.shape))
+        return decoded
+
+    def _gather_and_frame(
+        self, view: ColumnView, places: Places, count: int, out: NDArray[Any], rendering: Rendering
+    ) -> int:
+        """A few at a time, since stored pictures may be far larger than the batch."""
+        slots, rows = (array.reshape(-1) for array in np.broadcast_arrays(*places))
+        views, decoded = rendering.views.repeat(len(rows) // len(rendering.views), axis=0), 0
+        for part in slices(len(rows), count * self._stored.row_bytes):
+            stored = np.empty(((part.stop - part.start) * count, *self._stored.shape), self._stored.dtype)
+            decoded += view.gather(Places(slots[part], rows[part]), count, stored)
+            out[part.start * count : part.stop * count] = self._framed(stored, rendering._replace(views=views[part]))
         return decoded

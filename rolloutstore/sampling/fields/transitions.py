@@ -196,11 +196,11 @@ class _NextReader(FormattedReader):
 
     def fill(self, cursor: Cursor, out: Arrays) -> None:
         target, is_edge = out[self._name], self._field.fill == "edge"
+        draws = self._format.draws(self._name, cursor)
         if cursor.is_simple and self._n == 1 and self._has_last and not self._field.stack:
             view = self._stored_next or self._view
-            self._gather(
-                view, cursor.places(view, self.row_range.offset + (view is self._view)), target.shape[1], target
-            )
+            places = cursor.places(view, self.row_range.offset + (view is self._view))
+            self._gather(view, places, target.shape[1], target, draws)
             return
         episodes, t, lengths = steps = cursor.steps(*self.row_range.grid)
         last = lengths - 1 if is_edge and not self._has_last else lengths + self.row_range.extra
@@ -208,12 +208,13 @@ class _NextReader(FormattedReader):
         exist = (steps.exist(self.row_range.extra) | is_edge) & (ahead < lengths + self._has_last)
         episodes, rows = episodes[..., None], self._stacked(ahead)
         if self._stored_next is None:
-            self._read(self._view, episodes, rows, exist[..., None], target)
+            self._read(self._view, episodes, rows, exist[..., None], target, draws)
         else:
-            self._read(self._stored_next, episodes, rows - 1, exist[..., None] & (rows > 0), target)
+            self._read(self._stored_next, episodes, rows - 1, exist[..., None] & (rows > 0), target, draws)
             if (early := exist[..., None] & (rows <= 0)).any():  # a stack goes back past the first next_obs
                 patch = np.empty((int(early.sum()), *self._format.shape), target.dtype)
-                self._read(self._view, np.broadcast_to(episodes, rows.shape)[early], rows[early], None, patch)
+                draws = None if draws is None else draws[np.nonzero(early)[0]]
+                self._read(self._view, np.broadcast_to(episodes, rows.shape)[early], rows[early], None, patch, draws)
                 target[early] = patch
         if not exist.all():
             self._pad(target, exist)
