@@ -3,30 +3,11 @@
    Each round invents a column together with its encoding, and checks that gathers return that column. It then
    damages the file, and gathers again: any status will do, but every buffer has its exact size, so the sanitizers
    see each stray byte. */
-#include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
-
+#include "fuzz.h"
 #include "keyframe.h"
 
 enum { HEADER = 16, MAX_RUNS = 80, MUTANTS = 24 };
-static uint64_t state, round_number, gathers, refused;
-
-static size_t below(size_t bound) {
-    uint64_t z = state += 0x9E3779B97F4A7C15u;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBu;
-    return (z ^ z >> 31) % bound;
-}
-
-/* Mostly small, and now and then up to 2 ** bits. */
-static size_t skewed(int bits) { return below((size_t)2 << below(bits)); }
-
-static void require(bool condition, const char *otherwise) {
-    if (condition) return;
-    fprintf(stderr, "round %llu: %s\n", (unsigned long long)round_number, otherwise);
-    abort();
-}
+static uint64_t gathers, refused;
 
 static uint8_t *put_length(uint8_t *out, size_t length) {
     if (length < 15) return out;
@@ -77,8 +58,6 @@ static uint8_t *invent_frame(uint8_t *plain, size_t size, uint8_t *frame) {
     store32(frame + 12, (uint32_t)(out - frame));
     return out;
 }
-
-static void *exact_copy(const void *data, size_t size) { return memcpy(malloc(size), data, size); }
 
 /* Rows that share pieces with each other and with themselves, through the real encoder. */
 static uint8_t *invent_key_chunk(uint8_t *plain, size_t rows, size_t row_bytes, uint8_t *out) {
