@@ -1,9 +1,10 @@
 # Each target sets up .venv itself.
 PYTHON ?= python3
 BIN := .venv/bin
+CAMERA_PEERS := .cache/camera-peers
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard rolloutstore/kernel/c/*)
 
-.PHONY: demo test test-floors lint reference fuzz bench check-arm check-windows check-lerobot check-rlds
+.PHONY: demo test test-floors lint reference fuzz bench check-pictures check-arm check-windows check-lerobot check-rlds
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -45,8 +46,23 @@ check-lerobot check-rlds: check-%: .venv/peer-%/installed
 	$(@D)/bin/pip install --quiet --editable '.[video]' pytest torch==2.13.0 tensorflow-cpu tensorflow-datasets importlib_resources
 	touch $@
 
-bench: .venv/installed-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv/installed-bench $(CAMERA_PEERS)/installed
+	$(BIN)/python -m benchmarks --lerobot $(CAMERA_PEERS) $(ARGS)
+
+check-pictures: $(CAMERA_PEERS)/installed
+	$(CAMERA_PEERS)/bin/pytest -q checks/test_torchvision.py
+
+# conda-forge has torch and torchvision for CPUs alone, and the shared FFmpeg that torchcodec loads.
+$(CAMERA_PEERS)/bin/python:
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(CAMERA_PEERS)) \
+		python=3.12 pip pytorch-cpu=2.13 torchvision
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(CAMERA_PEERS))/ffmpeg ffmpeg=7
+
+# Later builds of torchcodec need CUDA.
+$(CAMERA_PEERS)/installed: $(CAMERA_PEERS)/bin/python $(BUILD_INPUTS)
+	$< -m pip install --quiet --editable '.[video]' pytest 'lerobot[dataset,lancedb-convert]==0.7.1' \
+		torch==2.13.0 torchvision==0.28.0 torchcodec==0.13.0
+	touch $@
 
 .venv/with-pip:
 	$(PYTHON) -m venv .venv

@@ -24,6 +24,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", choices=CONTENDERS, default=CONTENDERS, help="of: %(choices)s", **names)
     parser.add_argument("--frames", type=Path, metavar="DIR", help="use DIR/carracing, atari, dmcontrol and crafter")
     parser.add_argument("--videos", type=Path, nargs="+", default=[], metavar="FILE", help="of real cameras")
+    parser.add_argument("--lerobot", type=lambda text: Path(text).resolve(), metavar="DIR", help="its environment")
     parser.add_argument(
         "--rebuild",
         nargs="*",
@@ -65,7 +66,7 @@ def main() -> None:
         print(f"{tables.row_table(measured, name)}\n\n({time.monotonic() - began:.0f} s)\n", flush=True)
     frames, videos = arguments.frames and arguments.frames.resolve(), [video.resolve() for video in arguments.videos]
     for name in (name for name in arguments.only if name not in ROWS):
-        figures = suites.run(name, suites.Setup(scale, cache, frames, videos))
+        figures = suites.run(name, suites.Setup(scale, cache, frames, videos, arguments.lerobot))
         results.set_suite(measured, file, name, figures or [])
         failed += [name] * (figures is None)
         print(tables.suite_table(measured, name, with_targets=True), end="\n\n", flush=True)

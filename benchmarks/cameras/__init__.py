@@ -1,1 +1,1 @@
-"""Camera frames, beside LeRobot and Lance: `python -m benchmarks.cameras --help`. docs/cameras.md has the method."""
+"""The data and the trials of the suite `cameras`."""

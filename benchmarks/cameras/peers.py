@@ -1,106 +1,110 @@
-"""LeRobot and Lance, in their own environment. Each line of input is a job, and each line of output its results."""
+"""LeRobot and its Lance back end, in their own environment. Each line of input is a request."""
 
 import json
 import multiprocessing
 import os
+import random
 import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 
-from benchmarks.cameras.trial import ACTIONS, Job, timed
+from benchmarks.cameras.trial import ACTIONS, CAMERA, CROP, JITTER, SIDE, Job, check, letterbox
 
 CORES = len(os.sched_getaffinity(0))
+_LEAST_BATCHES = 8
 
 
-def lerobot_dataset(job: Job) -> Any:
-    if torch.version.cuda is None and "torchvision" not in sys.modules:
-        # A torchvision built for CUDA imports beside a CPU torch only if these exist.
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
-    root = f"{job.folder}/lerobot-{job.cameras}"
-    with open(f"{root}/meta/info.json") as file:
-        fps = json.load(file)["fps"]
-    counts = {"action": ACTIONS, **dict.fromkeys(job.names if job.frames > 1 else (), job.frames)}
-    deltas = {name: [step / fps for step in range(count)] for name, count in counts.items()}
-    return LeRobotDataset("local/cameras", root=root, delta_timestamps=deltas, video_backend="torchcodec")
+def augmentation(height: int, width: int) -> Any:
+    """On uint8 and after shrinking, where torchvision is quickest."""
+    top, left, *size = letterbox(height, width)
+    crop = v2.RandomCrop((round(CROP * height), round(CROP * width)))
+    bars = [v2.Pad([left, top, SIDE - size[1] - left, SIDE - size[0] - top])] if size != [SIDE, SIDE] else []
+    return v2.Compose([crop, v2.Resize(size), v2.ColorJitter(**JITTER), *bars])
 
 
-class LanceBatches:
-    """One `take` a batch, decoded straight into it. Frames leave a worker as bytes, a quarter of their floats."""
-
-    def __init__(self, job: Job) -> None:
-        self._job, self._table = job, None
-
-    def __getitems__(self, rows: list[int]) -> dict[str, Any]:
-        import lance
-        import simplejpeg
-
-        job, firsts = self._job, np.array(rows)[:, None]
-        if self._table is None:
-            self._table = lance.dataset(f"{job.folder}/jpeg.lance")
-        actions = self._table.take((firsts + np.arange(ACTIONS)).ravel(), columns=["action"])["action"]
-        batch = {"action": torch.tensor(actions.combine_chunks().flatten().to_numpy()).view(len(rows), ACTIONS, -1)}
-        columns = [name.rpartition(".")[2] for name in job.names]
-        files = self._table.take((firsts + np.arange(job.frames)).ravel(), columns=columns)
-        for name, column in zip(job.names, files.columns, strict=True):
-            height, width, *_ = simplejpeg.decode_jpeg_header(column[0].as_py())
-            frames = np.empty((len(column), height, width, 3), np.uint8)
-            for file, frame in zip(column, frames, strict=True):
-                simplejpeg.decode_jpeg(np.frombuffer(file.as_buffer(), np.uint8), buffer=frame)
-            batch[name] = torch.from_numpy(frames).view(len(rows), job.frames, height, width, 3)
-        return batch
+def dataset_of(job: Job, layout: str) -> LeRobotDataset:
+    """As LeRobot's trainer makes it, with frames as uint8."""
+    root = Path(job.folder, layout)
+    info = json.loads((root / "meta/info.json").read_text())
+    counts = {"action": ACTIONS, **({CAMERA: job.frames} if job.frames > 1 else {})}
+    return LeRobotDataset(
+        "local/cameras",
+        root=root,
+        delta_timestamps={name: [step / info["fps"] for step in range(count)] for name, count in counts.items()},
+        image_transforms=augmentation(*info["features"][CAMERA]["shape"][:2]) if job.is_augmented else None,
+        video_backend="torchcodec",
+        return_uint8=True,
+    )
 
 
-def as_it_is(batch: Any) -> Any:
-    return batch
+def as_floats(batches: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Frames leave a worker as bytes. Their floats reuse memory, as fresh pages would cost more than the arithmetic."""
+    floats = None
+    for batch in batches:
+        floats = torch.empty(batch[CAMERA].shape) if floats is None else floats
+        yield batch | {CAMERA: floats.copy_(batch[CAMERA]).mul_(1 / 255)}
 
 
-def best(job: Job, dataset: Any, settings: list[int], finish: Any = as_it_is, **options: Any) -> dict[str, Any]:
-    """The fastest of these counts of workers."""
-    results = []
-    for workers in settings:
-        rows: list[int] = []
-        given = {key: value for key, value in options.items() if workers or key != "multiprocessing_context"}
-        loader = DataLoader(
-            dataset, job.batch, sampler=rows, num_workers=workers, persistent_workers=workers > 0, **given
-        )
+def timed(job: Job, dataset: LeRobotDataset, workers: int) -> dict[str, Any]:
+    """A whole pass, so that batches fetched ahead count for nothing. Each worker gets equally many batches."""
+    rows: list[int] = []
+    options = {"persistent_workers": True, "multiprocessing_context": "forkserver"} if workers else {}
+    loader, lanes = DataLoader(dataset, job.batch, sampler=rows, num_workers=workers, **options), max(1, workers)
 
-        def serve(places: list[tuple[int, int]], rows: list[int] = rows, loader: Any = loader) -> Any:
-            rows[:] = [episode * job.length + start for episode, start in places]
-            return map(finish, loader)
+    def seconds_for(batches: int) -> float:
+        windows = random.Random(batches).sample(range(job.windows), batches * job.batch)
+        episodes, starts = np.divmod(windows, job.length - ACTIONS + 1)
+        rows[:], start = (episodes * job.length + starts).tolist(), time.perf_counter()
+        for batch in as_floats(loader) if job.is_augmented else loader:  # noqa: B007  the last is checked
+            pass
+        seconds = time.perf_counter() - start
+        check(job, "kept", batch, episodes[-job.batch :], starts[-job.batch :])
+        return seconds
 
-        results.append({**timed(job, serve, max(1, workers)), "workers": workers})
-    tried = {result["workers"]: result["rate"] for result in results}
-    return {**max(results, key=lambda result: result["rate"]), "tried": tried}
+    seconds_for(lanes)  # starts the workers and their decoders
+    batches, most = -(-_LEAST_BATCHES // lanes) * lanes, job.windows // job.batch // lanes * lanes
+    while (seconds := seconds_for(batches)) < job.seconds and batches < most:
+        batches = min(round(1.2 * job.seconds / seconds * batches / lanes + 0.5) * lanes, most)
+    return {"rate": round(batches * job.batch / seconds, 1), "seconds": round(seconds, 2), "workers": workers}
 
 
-def run(job: Job) -> dict[str, Any]:
-    floats: dict[str, torch.Tensor] = {}
+def best(job: dict[str, Any], layout: str) -> dict[str, Any]:
+    """The fastest count of workers."""
+    results = [timed(Job(**job), dataset_of(Job(**job), layout), workers) for workers in (CORES, 2 * CORES, 0)]
+    return {**max(results, key=lambda result: result["rate"]), "tried": {r["workers"]: r["rate"] for r in results}}
 
-    def to_floats(batch: dict[str, Any]) -> dict[str, Any]:
-        """Into the same memory each time, as fresh pages would cost more than the arithmetic."""
-        for name in job.names:
-            frames = batch[name].permute(0, 1, 4, 2, 3)
-            batch[name] = floats.setdefault(name, torch.empty(frames.shape)).copy_(frames).mul_(1 / 255)
-        return batch
 
-    # Lance cannot be forked. A dataset that has decoded in this process cannot be either, so no workers comes last.
-    lance = {"collate_fn": as_it_is, "multiprocessing_context": "forkserver"}
-    results = {"lerobot": best(job, lerobot_dataset(job), [CORES, 2 * CORES, 0])}
-    from lerobot.datasets.video_utils import _default_decoder_cache
+def levels_off(saved: str) -> float:
+    """The mean distance of a batch of ours from Pillow and torchvision with the same draws, between the bars."""
+    arrays, errors = dict(np.load(saved)), []
+    for stored, served, crop, jitter in zip(*(arrays[n] for n in ("stored", "served", "crop", "jitter")), strict=True):
+        (y, x, height, width), (top, left, tall, wide) = letterbox(*stored.shape[:2]), crop.tolist()
+        small = Image.fromarray(stored).resize((width, height), Image.BILINEAR, (left, top, left + wide, top + tall))
+        frame = v2.functional.pil_to_tensor(small)
+        for name, factor in zip(JITTER, jitter.tolist(), strict=False):
+            frame = getattr(v2.functional, f"adjust_{name}")(frame, factor)
+        errors.append(np.abs(255 * served[0, :, y : y + height, x : x + width] - frame.numpy()).mean())
+    return round(float(np.mean(errors)), 2)
 
-    _default_decoder_cache.clear()
-    results["lance"] = best(job, LanceBatches(job), [CORES, 0], to_floats, **lance)
-    return results | {"versions": {name: version(name) for name in ("lerobot", "torchcodec", "pylance", "torch")}}
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("lerobot", "lancedb", "torchcodec", "torchvision", "torch")}
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["torch", "torch.utils.data", "simplejpeg", "pyarrow"])
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    multiprocessing.set_forkserver_preload(["lerobot.datasets.lerobot_dataset"])
     for line in sys.stdin:
-        print(json.dumps(run(Job(**json.loads(line)))), flush=True)
+        name, *arguments = json.loads(line)
+        print(json.dumps({f.__name__: f for f in (best, levels_off, versions)}[name](*arguments)), flush=True)

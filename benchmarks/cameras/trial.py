@@ -1,67 +1,70 @@
-"""The work of one row, and how every contender is timed. It also runs in the peers' environment."""
+"""The work of one row, and how batches are checked. It also runs in the peers' environment."""
 
 import hashlib
-import random
-import time
-from collections.abc import Callable, Iterable
+import json
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ACTIONS = 16
-CAMERAS = tuple(f"observation.images.{name}" for name in ("top", "left", "right"))
-_BATCH_FRAMES = 32
-_LEAST_BATCHES = 8
+CAMERA = "observation.images.top"
+SIDE, CROP = 224, 0.95
+JITTER = {"brightness": 0.3, "contrast": 0.4, "saturation": 0.5}
 
 
 @dataclass(frozen=True)
 class Job:
+    """Shuffled windows of 16 actions and `frames` frames, with channels first. None needs padding.
+
+    Plain frames are uint8. Augmented ones are cropped, letterboxed to 224 and jittered, and float32.
+    """
+
     folder: str
     episodes: int
     length: int
-    cameras: int
     frames: int
+    is_augmented: bool
     seconds: float
 
     @property
     def batch(self) -> int:
-        return _BATCH_FRAMES // self.frames
+        return 32 if self.frames <= 2 else 4
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return CAMERAS[: self.cameras]
-
-    def places(self, count: int, seed: int) -> list[tuple[int, int]]:
-        """Episodes and starts of shuffled windows, none of which needs padding."""
-        starts = self.length - ACTIONS + 1
-        windows = random.Random(seed).sample(range(self.episodes * starts), count)
-        return [divmod(window, starts) for window in windows]
+    def windows(self) -> int:
+        return self.episodes * (self.length - ACTIONS + 1)
 
 
-def digest(batch: dict[str, Any], job: Job) -> dict[str, str]:
-    """Of the pixels as bytes, since x / 255 and x * (1 / 255) differ in their last bit."""
-    pixels = hashlib.sha256()
-    for name in job.names:
-        frames = batch[name].reshape(job.batch, job.frames, *batch[name].shape[-3:])
-        assert str(frames.dtype) == "torch.float32" and frames.shape[2] == 3
-        for window in frames:
-            pixels.update((window * 255).round().byte().contiguous().numpy())
-    return {"pixels": pixels.hexdigest(), "actions": hashlib.sha256(batch["action"].numpy().tobytes()).hexdigest()}
+def actions(episode: int, length: int) -> Any:
+    return np.random.default_rng(episode).random((length, 7), np.float32)
 
 
-def timed(job: Job, serve: Callable[[list[tuple[int, int]]], Iterable[dict[str, Any]]], lanes: int) -> dict[str, Any]:
-    """Times a whole pass, so that batches fetched ahead count for nothing. A short pass first starts the workers.
+def digest(frame: Any) -> str:
+    """Of a frame with its channels last."""
+    return hashlib.sha256(np.ascontiguousarray(frame)).hexdigest()
 
-    Each of `lanes` workers gets equally many batches.
-    """
-    warm = [digest(batch, job) if n == 0 else None for n, batch in enumerate(serve(job.places(lanes * job.batch, 0)))]
-    batches, most = -(-_LEAST_BATCHES // lanes) * lanes, job.episodes * (job.length - ACTIONS) // job.batch
-    while True:
-        places = job.places(batches * job.batch, batches)
-        start = time.perf_counter()
-        served = sum(len(batch["action"]) for batch in serve(places))
-        seconds = time.perf_counter() - start
-        assert served == len(places)
-        longer = min(round(1.3 * job.seconds / seconds * batches / lanes + 0.5), most // lanes) * lanes
-        if seconds >= job.seconds or longer <= batches:
-            return {"rate": round(served / seconds, 2), "seconds": round(seconds, 2), **(warm[0] or {})}
-        batches = longer
+
+@cache
+def _digests(folder: str) -> dict[str, list[str]]:
+    return json.loads(Path(folder, "digests.json").read_text())
+
+
+def check(job: Job, store: str, batch: dict[str, Any], episodes: Any, starts: Any) -> None:
+    """Against the source's actions, and plain frames against what PyAV or Pillow decodes."""
+    frames = np.asarray(batch[CAMERA]).reshape(len(starts), job.frames, *batch[CAMERA].shape[-3:])
+    for window, served, episode, start in zip(frames, batch["action"], episodes.tolist(), starts.tolist(), strict=True):
+        assert np.array_equal(served, actions(episode, job.length)[start : start + ACTIONS]), "the actions differ"
+        if job.is_augmented:
+            assert window.dtype == np.float32 and window.shape[1:] == (3, SIDE, SIDE)
+        else:
+            found = [digest(frame) for frame in window.transpose(0, 2, 3, 1)]
+            assert found == _digests(job.folder)[store][start : start + job.frames], "the pixels differ"
+
+
+def letterbox(height: int, width: int) -> tuple[int, int, int, int]:
+    """Top, left, height and width of the picture between its bars."""
+    height, width = (round(side * SIDE / max(height, width)) for side in (height, width))
+    return (SIDE - height) // 2, (SIDE - width) // 2, height, width

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.sets import QUICK, ROOT, DataSets, Scale
 
-SUITES = ("mixing", "chunks", "points", "remote", "growth", "refresh")
+SUITES = ("cameras", "mixing", "chunks", "points", "remote", "growth", "refresh")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Setup:
     cache: Path
     frames: Path | None
     videos: Sequence[Path]
+    lerobot: Path | None = None  # its environment
 
     @property
     def is_quick(self) -> bool:
