@@ -196,7 +196,7 @@ def stored_alike(first: SegmentEntry, second: SegmentEntry, *, exactly: bool) ->
     def alike(a: Location, b: Location) -> bool:
         if (a.codec, a.settings) == (b.codec, b.settings):
             return True
-        return not exactly and a.automatic and b.automatic and {a.codec, b.codec} == {"lz4", "raw"}
+        return not exactly and a.automatic and b.automatic and {a.codec, b.codec} <= {"lz4", "raw", "zstd"}
 
     columns = first.columns
     return columns.keys() == second.columns.keys() and all(alike(columns[n], second.columns[n]) for n in columns)

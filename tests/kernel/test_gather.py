@@ -11,7 +11,7 @@ from core_data import DTYPES, random_bits, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolloutstore.format.codecs.chunks import encode_chunk
+from rolloutstore.format.codecs.chunks import Compression
 from rolloutstore.format.disk import entry_of_bytes
 from rolloutstore.format.schema import Column
 from rolloutstore.kernel.gather import SourceTable, convert
@@ -37,7 +37,7 @@ def source_of(rows, codec, chunk_rows):
         return Source(layout, data, table, np.zeros(len(table), np.uint8), len(rows), column.row_bytes, 24, 18)
     size = chunk_rows * column.row_bytes
     chunks = [
-        encode_chunk(rows[at : at + chunk_rows].tobytes().ljust(size, b"\0"), codec, column)
+        Compression(codec).encode(rows[at : at + chunk_rows].tobytes().ljust(size, b"\0"), column)
         for at in range(0, len(rows), chunk_rows)
     ]
     return source_of_chunks(chunks, LAYOUTS[codec], len(rows), column.row_bytes, chunk_rows)

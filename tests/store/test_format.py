@@ -1,6 +1,7 @@
 """The files, read with stock libraries and docs/format.md alone."""
 
 import json
+import zlib
 
 import google_crc32c
 import numpy as np
@@ -106,6 +107,38 @@ def test_auto_is_not_misled_by_one_spell_of_frames(tmp_path, noisy, codec):
         writer.add({"obs": frames})
     assert json.loads((tmp_path / "s/manifest.json").read_text())["segments"][0]["columns"]["obs"]["codec"] == codec
     assert same_bits(rs.open(tmp_path / "s")[0]["obs"], frames)
+
+
+def depth_frames(noise, count=6):
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:150, :203]
+    frames = 700 + 3 * y + np.abs(x - 90) + random.normal(0, noise, (count, 150, 203))
+    return np.where((x - 50) ** 2 + (y - 60) ** 2 < 400, 0, frames).astype(np.uint16)
+
+
+@pytest.mark.parametrize("open_zarr", STOCK_READERS)
+def test_noisy_depth_is_exact_and_smaller_than_deflated(tmp_path, open_zarr):
+    path, frames = tmp_path / "store", depth_frames(3)
+    with rs.Writer(path) as writer:
+        writer.add({"depth": frames})
+    (shard,) = path.glob("segments/*/depth.zarr/c.*")
+    assert shard.stat().st_size < len(zlib.compress(frames.tobytes()))
+    assert np.array_equal(rs.Windows(rs.open(path))[:]["depth"][:, 0], frames)
+    assert np.array_equal(next(read_with_stock_libraries(path, "depth", open_zarr)), frames)
+
+
+def test_depth_that_auto_stored_in_three_ways_is_compacted_into_one_segment(tmp_path):
+    path, episodes = tmp_path / "store", [depth_frames(3), depth_frames(0) * 0, depth_frames(9000)]
+    for frames in episodes:
+        with rs.Writer(path) as writer:
+            writer.add({"depth": frames})
+
+    def codecs():
+        return [s["columns"]["depth"]["codec"] for s in json.loads((path / "manifest.json").read_text())["segments"]]
+
+    assert codecs() == ["zstd", "lz4", "raw"]
+    rs.compact(path)
+    assert len(codecs()) == 1
+    assert all(np.array_equal(e["depth"][:], frames) for e, frames in zip(rs.open(path), episodes, strict=True))
 
 
 def test_any_text_is_safe_as_a_column_name(tmp_path):

@@ -21,7 +21,8 @@ from rolloutstore.kernel.source import Layout, Source
 from rolloutstore.platform import sync
 
 MAX_CHUNK_BYTES = 1 << 26
-_LEVEL = 5
+_LEVEL, _BLOCK_BYTES = 5, 1 << 18
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # in the order of Blosc's numbers
 
 # Blosc's own threads order the blocks differently from run to run. zarr-python sets this too.
 blosc.use_threads = False
@@ -72,25 +73,27 @@ def checked_chunks(file: BinaryIO, entry: FileEntry) -> Iterator[bytes]:
         yield chunk
 
 
-def blosc_settings(codec: str, column: Column) -> dict[str, Any]:
-    # LZ4 chunks stay unshuffled, so that the kernel can stop decoding at the last row it needs.
-    typesize = column.dtype.itemsize if codec == "zstd" else 1
-    return {
-        "cname": "lz4hc" if codec == "lz4" else "zstd",
-        "clevel": _LEVEL,
-        "shuffle": "shuffle" if typesize > 1 else "noshuffle",
-        "typesize": typesize,
-        "blocksize": 1 << 18,
-    }
+class Compression(NamedTuple):
+    """A codec, and how Blosc first regroups the bytes or bits of each number. Every chunk's header repeats that."""
 
+    codec: str
+    shuffle: str = "noshuffle"
 
-def encode_chunk(chunk: bytes | memoryview, codec: str, column: Column) -> bytes:
-    if codec == "raw":
-        return with_checksum(bytes(chunk))
-    settings = blosc_settings(codec, column)
-    items = np.frombuffer(chunk, f"u{settings['typesize']}")
-    shuffle = int(settings["shuffle"] == "shuffle")
-    return with_checksum(blosc.compress(items, settings["cname"].encode(), _LEVEL, shuffle, settings["blocksize"]))
+    def settings(self, column: Column) -> dict[str, Any]:
+        return {
+            "cname": "lz4hc" if self.codec == "lz4" else "zstd",
+            "clevel": _LEVEL,
+            "shuffle": self.shuffle,
+            "typesize": column.dtype.itemsize if self.codec == "zstd" else 1,
+            "blocksize": _BLOCK_BYTES,
+        }
+
+    def encode(self, chunk: bytes | memoryview, column: Column) -> bytes:
+        if self.codec == "raw":
+            return with_checksum(bytes(chunk))
+        settings = self.settings(column)
+        items, name = np.frombuffer(chunk, f"u{settings['typesize']}"), settings["cname"].encode()
+        return with_checksum(blosc.compress(items, name, _LEVEL, _SHUFFLES.index(self.shuffle), _BLOCK_BYTES))
 
 
 def with_checksum(encoded: bytes) -> bytes:
@@ -159,7 +162,19 @@ class ShardFile:
 CHUNK_BYTES = 200_000
 _SAMPLE_BYTES = 1 << 22
 _SAMPLE_CHUNKS = 6
-_WORTHWHILE_RATIO = 1.5
+# The share of the raw bytes that a codec must save to be worth its slower reading.
+_READING_COSTS = {"raw": 0, "lz4": 1 / 3, "zstd": 0.37}
+
+
+def _candidates(codec: str, column: Column) -> list[Compression]:
+    """LZ4 chunks stay unshuffled, so that the kernel can stop decoding at the last row it needs."""
+    shuffles = _SHUFFLES[1:] if column.dtype.itemsize > 1 else _SHUFFLES[:1]
+    zstd = [Compression("zstd", shuffle) for shuffle in shuffles]
+    if codec != "auto":
+        return zstd if codec == "zstd" else [Compression(codec)]
+    # zstd decodes whole chunks, which only large rows can afford. Shuffling parts depth's noise from its smooth bits.
+    may_be_depth = column.dtype.itemsize > 1 and len(column.shape) > 1 and column.row_bytes > CHUNK_BYTES // 4
+    return [Compression("raw"), Compression("lz4"), *(zstd if may_be_depth else [])]
 
 
 class Chunks(Codec):
@@ -199,10 +214,11 @@ class _ChunkStorage(KernelStorage):
 
 
 class ChunkWriter(ColumnWriter):
-    """Where the codec is "auto", a sample of the first few megabytes decides it."""
+    """Where several compressions are possible, a sample of the first few megabytes decides."""
 
     def __init__(self, folder: Path, stem: str, column: Column, codec: str) -> None:
-        self._shard, self._column, self._codec = ShardFile(folder, stem, column), column, codec
+        self._shard, self._column = ShardFile(folder, stem, column), column
+        self._candidates = _candidates(codec, column)
         self._chunk_rows = max(1, CHUNK_BYTES // column.row_bytes)
         self._rows = 0
         self._waiting = b""
@@ -210,35 +226,40 @@ class ChunkWriter(ColumnWriter):
     def append(self, rows: NDArray[Any]) -> None:
         self._rows += len(rows)
         data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
-        if len(self._waiting) + len(data) < (_SAMPLE_BYTES if self._codec == "auto" else CHUNK_BYTES):
+        if len(self._waiting) + len(data) < (_SAMPLE_BYTES if len(self._candidates) > 1 else CHUNK_BYTES):
             self._waiting += data
         else:
             self._write_whole_chunks(data)
 
     def mark(self) -> Any:
-        return len(self._shard), self._rows, self._waiting, self._codec
+        return len(self._shard), self._rows, self._waiting, self._candidates
 
     def roll_back(self, mark: Any) -> None:
-        chunks, self._rows, self._waiting, self._codec = mark
+        chunks, self._rows, self._waiting, self._candidates = mark
         self._shard.keep(chunks)
 
     def finish(self) -> Written:
         self._chunk_rows = min(self._chunk_rows, self._rows)
         self._write_whole_chunks(b"")  # first, so that padding has no say in the codec
         self._write_whole_chunks(bytes(-self._rows % self._chunk_rows * self._column.row_bytes))
-        blosc = {"name": "blosc", "configuration": blosc_settings(self._codec, self._column)}
-        files = self._shard.finish(self._rows, self._chunk_rows, [] if self._codec == "raw" else [blosc])
-        return Location(self._codec, self._shard.name, chunk_rows=self._chunk_rows, chunk_checksums=True), files
+        (chosen,) = self._candidates
+        blosc = {"name": "blosc", "configuration": chosen.settings(self._column)}
+        files = self._shard.finish(self._rows, self._chunk_rows, [] if chosen.codec == "raw" else [blosc])
+        return Location(chosen.codec, self._shard.name, chunk_rows=self._chunk_rows, chunk_checksums=True), files
 
     def _encode(self, chunks: list[Any]) -> list[bytes]:
-        tried: dict[int, bytes] = {}
-        if self._codec == "auto":
-            # Spread out, since frames come in spells: a blank start, a noisy night.
-            sample = range(len(chunks) - 1, -1, -math.ceil(len(chunks) / _SAMPLE_CHUNKS))
-            tried = {i: encode_chunk(chunks[i], "lz4", self._column) for i in sample}
-            gain = len(tried) * len(chunks[0]) / sum(map(len, tried.values()))
-            self._codec, tried = ("lz4", tried) if gain >= _WORTHWHILE_RATIO else ("raw", {})
-        return [tried.get(i) or encode_chunk(chunk, self._codec, self._column) for i, chunk in enumerate(chunks)]
+        tried = self._choose(chunks) if len(self._candidates) > 1 else {}
+        return [tried.get(i) or self._candidates[0].encode(chunk, self._column) for i, chunk in enumerate(chunks)]
+
+    def _choose(self, chunks: list[Any]) -> dict[int, bytes]:
+        """Leaves one candidate, and returns the chunks that it has encoded."""
+        # Spread out, since frames come in spells: a blank start, a noisy night.
+        sample = range(len(chunks) - 1, -1, -math.ceil(len(chunks) / _SAMPLE_CHUNKS))
+        tried = {way: {i: way.encode(chunks[i], self._column) for i in sample} for way in self._candidates}
+        raw_bytes = len(sample) * len(chunks[0])
+        best = min(tried, key=lambda way: sum(map(len, tried[way].values())) + _READING_COSTS[way.codec] * raw_bytes)
+        self._candidates = [best]
+        return tried[best]
 
     def _write_whole_chunks(self, data: bytes | memoryview) -> None:
         """Of the waiting bytes and `data`. Only what completes a waiting chunk is copied."""
