@@ -88,15 +88,14 @@ def is_intra(frame: Any) -> bool:
 
 
 def _take(track: Track, chain: Chain) -> "_VideoDecoder":
-    idle = _idle[:]
+    idle = [decoder for decoder in _idle[:] if (decoder.stream, decoder.delay) == (track.stream, track.delay)]
     parked = [decoder for decoder in idle if decoder.is_parked]
     choices = [decoder for decoder in parked if decoder.can_go_on(track, chain)]
     choices += [decoder for decoder in reversed(idle) if not decoder.is_parked]
     for decoder in choices + (parked if len(parked) >= _MAX_PARKED else []):
-        if (decoder.stream, decoder.delay) == (track.stream, track.delay):
-            with suppress(ValueError):  # another thread was first
-                _idle.remove(decoder)
-                return decoder
+        with suppress(ValueError):  # another thread was first
+            _idle.remove(decoder)
+            return decoder
     return _VideoDecoder(track.stream, track.delay)
 
 

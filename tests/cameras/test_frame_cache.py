@@ -289,8 +289,10 @@ def test_reading_goes_on_whatever_is_wrong_with_the_disk(trouble, tmp_path, scra
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
 def test_it_outlasts_the_workers_that_filled_it(method, tmp_path, scratch, decoded):
     store = rs.open(write(tmp_path / "s", codec="video"))
-    for numbers, frames in DataLoader(ByColumn(store), 8, shuffle=True, num_workers=2, multiprocessing_context=method):
-        assert numbers_of(frames) == numbers.tolist()
+    # Tensors would come through a socket in TMPDIR, whose path is too long for one here.
+    options = {"shuffle": True, "num_workers": 2, "multiprocessing_context": method, "collate_fn": list}
+    for items in DataLoader(ByColumn(store), 8, **options):
+        assert numbers_of([frame for _, frame in items]) == [number for number, _ in items]
     assert numbers_of(epoch(store)[:, 0]) == list(range(40)) and not decoded
     del store
     gc.collect()

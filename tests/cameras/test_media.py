@@ -71,6 +71,9 @@ def test_clips_copied_to_mp4_play_at_the_frames_reported(name, tmp_path):
 
 
 def test_reading_in_order_decodes_each_packet_once_also_for_two_cameras(fed):
+    others = [open_video(video_bytes("av1-far.webm")) for _ in range(8)]
+    assert [numbers_of(rows[20:21]) for rows in others] == [[20]] * 8  # whose decoders now wait there
+    fed.clear()
     cameras = [open_video(video_bytes("h264-one-key.mkv", first=first)) for first in (0, 100)]
     for at in range(0, COUNT, 5):
         assert [numbers_of(rows[at : at + 5])[0] for rows in cameras] == [at, 100 + at]

@@ -150,7 +150,7 @@ def test_accelerate_saves_and_resumes_a_loader(windows, tmp_path, sampler):
 
 def run_the_accelerate_recipe(folder, store):
     """Run as a script, on each rank."""
-    page = (Path(__file__).parents[2] / "docs/loader.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
     recipe = page.partition("## Accelerate")[2].partition("```python")[2].partition("```")[0]
     windows, layer = rs.Windows(rs.open(store), fields={"obs": "obs"}), torch.nn.Linear(1, 1)
     names = {"rs": rs, "torch": torch, "windows": windows, "val_windows": windows, "model": layer, "epochs": 2}
