@@ -1,9 +1,9 @@
-"""Rewrites the tables in docs/performance.md, and its chart, from benchmarks/results.json."""
+"""Rewrites the tables and charts of docs/performance.md and the README, from benchmarks/results.json."""
 
 import sys
 from pathlib import Path
 
-from benchmarks import chart, results, tables
+from benchmarks import chart, headline, results, tables
 from benchmarks.sets import FULL, ROOT
 from benchmarks.trial import Result
 
@@ -17,14 +17,16 @@ def fill(page: str, sections: dict[str, str]) -> str:
     return page
 
 
-def publish(measured: Result, docs: Path) -> None:
-    page = docs / "performance.md"
-    page.write_text(fill(page.read_text(), tables.sections(measured)))
-    chart.draw(measured, docs / "images" / "benchmark.png")
+def publish(measured: Result) -> None:
+    pages = {"docs/performance.md": tables.sections(measured), "README.md": {"headline": headline.tables(measured)}}
+    for name, sections in pages.items():
+        (ROOT / name).write_text(fill((ROOT / name).read_text(), sections))
+    chart.draw(measured, ROOT / "docs/images/benchmark.png")
+    headline.draw(measured, ROOT / "docs/images/speed.png")
 
 
 if __name__ == "__main__":
     measured = results.load(results.PUBLISHED)
     if measured.get("scale") != FULL.name:
         sys.exit(f"{results.PUBLISHED} has no full-scale results. Run `python -m benchmarks` first.")
-    publish(measured, ROOT / "docs")
+    publish(measured)

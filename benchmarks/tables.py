@@ -17,7 +17,7 @@ def label(entry: Entry) -> str:
     return entry.name if entry.variant else CONTENDERS[entry.contender].label
 
 
-def _table(heads: list[str], lines: Iterable[list[str]]) -> str:
+def markdown(heads: list[str], lines: Iterable[list[str]]) -> str:
     cells = [heads, ["---"] * len(heads), *lines]
     return "\n".join("| " + " | ".join(" ".join(c.replace("|", "\\|").split()) for c in line) + " |" for line in cells)
 
@@ -36,7 +36,7 @@ def targets_table(results: Result, rows: Collection[str] = ROWS) -> str:
         table.append(
             [title, target.what, "" if value is None else number(value) + target.unit, bound, target.verdict(lines)]
         )
-    return _table(["work", "rolloutstore", "measured", "target", "result"], table)
+    return markdown(["work", "rolloutstore", "measured", "target", "result"], table)
 
 
 def _spread(result: Result, key: str) -> str:
@@ -76,7 +76,7 @@ def row_table(results: Result, name: str) -> str:
             cells = _reading(result) if row.work else _converting(result)
         is_older = result is not None and result["run"] < max(line["run"] for line in lines.values())
         table.append([label(entry) + " (earlier run)" * is_older, *cells])
-    return _table([f"{row.title} (`{name}`)", *heads], table) if lines else f"{row.title}: not measured."
+    return markdown([f"{row.title} (`{name}`)", *heads], table) if lines else f"{row.title}: not measured."
 
 
 def settings_table() -> str:
@@ -86,7 +86,7 @@ def settings_table() -> str:
             _options(one) for choices in (contender.layouts, contender.modes) if len(choices) > 1 for one in choices
         ]
         table.append([contender.label, f"`{name}`", contender.settings, "; ".join(tried)])
-    return _table(["contender", "name", "settings", "tried"], table)
+    return markdown(["contender", "name", "settings", "tried"], table)
 
 
 def machine_text(results: Result) -> str:
@@ -125,7 +125,7 @@ def summary_table(results: Result, rows: Iterable[str]) -> str:
         table.append(cells)
     heads = ["work", "default", "keyframe", "against raw data", "against compressed data"]
     width = 5 if any(cells[-1] for cells in table) else 4
-    return _table(heads[:width], (cells[:width] for cells in table))
+    return markdown(heads[:width], (cells[:width] for cells in table))
 
 
 def decodes(entry: Entry, result: Result) -> bool:
@@ -139,7 +139,7 @@ def sizes_table(results: Result) -> str:
         raw = _figure(results, row, PRODUCT, "raw_bytes")
         sizes = [_over(raw, _figure(results, row, name, "bytes")) for name in (PRODUCT, KEYFRAME)]
         table.append([ROWS[row].title.rsplit(maxsplit=1)[0].rstrip(","), *sizes])
-    return _table(["smaller than raw", "default", "keyframe"], table)
+    return markdown(["smaller than raw", "default", "keyframe"], table)
 
 
 def peers_table(results: Result, rows: Sequence[str]) -> str:
@@ -149,7 +149,7 @@ def peers_table(results: Result, rows: Sequence[str]) -> str:
         [CONTENDERS[name].label, *(number(r) if (r := _figure(results, row, name)) else "" for row in rows)]
         for name in names
     ]
-    return _table(["batches a second", *(f"`{row}`" for row in rows)], table)
+    return markdown(["batches a second", *(f"`{row}`" for row in rows)], table)
 
 
 def suite_table(results: Result, name: str, *, with_targets: bool = False) -> str:
@@ -167,7 +167,7 @@ def suite_table(results: Result, name: str, *, with_targets: bool = False) -> st
         table.append([figure.work, f"{number(figure.ours)} {figure.unit}", *against, verdict])
     heads = [f"work (`{name}`)", "rolloutstore", "against", "ratio", "target"]
     shown = [i for i in range(4 + with_targets) if any(line[i] for line in table)]
-    return _table([heads[i] for i in shown], ([line[i] for i in shown] for line in table)) if table else "Not measured."
+    return markdown([heads[i] for i in shown], ([line[i] for i in shown] for line in table)) if table else "Not measured."
 
 
 def report(results: Result) -> str:
