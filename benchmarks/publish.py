@@ -1,7 +1,6 @@
 """Rewrites the tables and charts of docs/performance.md and the README, from benchmarks/results.json."""
 
 import sys
-from pathlib import Path
 
 from benchmarks import chart, headline, results, tables
 from benchmarks.sets import FULL, ROOT

@@ -167,7 +167,9 @@ def suite_table(results: Result, name: str, *, with_targets: bool = False) -> st
         table.append([figure.work, f"{number(figure.ours)} {figure.unit}", *against, verdict])
     heads = [f"work (`{name}`)", "rolloutstore", "against", "ratio", "target"]
     shown = [i for i in range(4 + with_targets) if any(line[i] for line in table)]
-    return markdown([heads[i] for i in shown], ([line[i] for i in shown] for line in table)) if table else "Not measured."
+    return (
+        markdown([heads[i] for i in shown], ([line[i] for i in shown] for line in table)) if table else "Not measured."
+    )
 
 
 def report(results: Result) -> str:

@@ -333,8 +333,8 @@ def wait_for(
         if timeout is not None and time.monotonic() - began >= timeout:
             found = "does not exist" if store is None else f"has {len(store)} episodes and {store.num_steps} steps"
             raise WaitTimeoutError(
-                f"After {timeout} s, {files.describe()!r} {found}, short of {episodes} episodes and {steps} steps. "
-                "Check that the writers run and commit."
+                f"After {timeout} s, {files.describe()!r} {found}, but steps={steps} and episodes={episodes} were "
+                "awaited. Check that the writers run and commit, and that their capacity is larger than that."
             )
         time.sleep(_REMOTE_POLL_SECONDS if files.is_lazy else _POLL_SECONDS)
 

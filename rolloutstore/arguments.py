@@ -120,3 +120,12 @@ def check_keys(option: str, keys: Iterable[str], names: Iterable[str]) -> None:
 def listed(names: str | Iterable[str]) -> list[str]:
     """One name or several."""
     return [names] if isinstance(names, str) else list(names)
+
+
+def column_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ArgumentError(
+            f"This takes the name of one column, not {name!r:.60}. To use several columns or a computed one as one, "
+            "store it with add_columns."
+        )
+    return name

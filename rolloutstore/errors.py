@@ -1,6 +1,7 @@
 """Every error and warning of the package. Each error is also the fitting builtin."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -176,6 +177,9 @@ def unknown_column(name: object, known: Iterable[str], kind: str = "column") -> 
         folded for folded in by_folded if folded and (folded in wanted or wanted in folded)
     ]
     hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    numbered = re.compile(re.escape(str(name).rstrip("*_./")) + r"[_./]?\d+")
+    if len(parts := [part for part in names if numbered.fullmatch(part)]) > 1:
+        hint = f" To make one vector of {parts[0]!r} to {parts[-1]!r}, stack them with add_columns."
     choices = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
     return UnknownColumnError(f"There is no {kind} {name!r}.{hint} There are: {choices or 'none'}.")
 

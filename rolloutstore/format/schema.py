@@ -214,11 +214,9 @@ class Schema:
                     "Rename it, leave it out, or add it to the stored episodes with add_columns."
                 )
             if column != self.columns[name]:
-                differs_in_length = column.shape[:1] != self.columns[name].shape[:1]
-                hint = f" If its rows change in length, start a store with ragged=[{name!r}]." * differs_in_length
                 raise SchemaError(
                     f"The episode does not fit the store: {name!r} is {column}, and the store's is "
-                    f"{self.columns[name]}. Cast or reshape it, or write to another store.{hint}"
+                    f"{self.columns[name]}. {_how_to_fit(name, column, self.columns[name])}"
                 )
         missing = [name for name in self.columns if name not in incoming and name not in self.added]
         if missing:
@@ -226,6 +224,15 @@ class Schema:
                 f"The episode does not fit the store: it lacks {', '.join(map(repr, missing))}. "
                 "Give every column, or write to another store."
             )
+
+
+def _how_to_fit(name: str, given: Column, stored: Column) -> str:
+    if given.shape != stored.shape:
+        ragged = f" If its rows change in length, start a store with ragged=[{name!r}]."
+        return "Reshape it, or write to another store." + ragged * (given.shape[:1] != stored.shape[:1])
+    if given.dtype != stored.dtype:
+        return f"Cast it, as with dtypes={{{name!r}: {dtype_name(stored.dtype)!r}}}, or write to another store."
+    return "Give it the same final and history rows, or write to another store and read the two as a Mix."
 
 
 def renamed(mapping: Mapping[str, _T], names: Mapping[str, str | None]) -> dict[str, _T]:

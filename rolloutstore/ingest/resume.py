@@ -103,8 +103,8 @@ def _check_options(root: Path, recorded: Options, request: Request, manifest: Ma
         del now["bgr"]  # journals of version 2 have an empty list where none was given
     if changed := [f"`{name}` was {before[name]!r}" for name in now if now[name] != before[name]]:
         raise PathExistsError(
-            f"{str(root)!r} was converted with other options: {', '.join(changed)}. Give the same, or none, to go "
-            f"on. {_WAY_OUT}"
+            f"{str(root)!r} was converted with other options: {', '.join(changed)}. To go on with it, give the "
+            "same options or none. To convert anew, choose a new destination or delete this one."
         )
 
 
@@ -160,6 +160,7 @@ def check_stored_parts(lister: Lister, found: Survey, journal: Journal, workers:
     if unsure and (texts := differences(lister.destination, found.source, journal, unsure, workers)):
         kind = SourceError if journal.source == str(lister.path) else PathExistsError
         raise kind(
-            f"{str(lister.destination)!r} was converted from files that have changed since, or that read differently "
-            f"now. {_WAY_OUT} If this is another source, use {option('append')}.\n{listed(texts)}"
+            f"{str(lister.destination)!r} holds other data under these files' names. If this is another source, use "
+            f"{option('append')}. Otherwise the files have changed, or read differently now. "
+            f"{_WAY_OUT}\n{listed(texts)}"
         )

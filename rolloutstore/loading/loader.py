@@ -77,6 +77,8 @@ class Loader:
             raise ArgumentError(
                 f"Loader takes Windows or a Mix, not a {type(windows).__name__}. Use rs.Windows(store, length)."
             )
+        if isinstance(sampler, type):
+            raise ArgumentError(f"sampler is the class {sampler.__name__}. Call it, as in sampler=rs.Shuffle().")
         if not isinstance(sampler, Sampler | Iterable | None) or isinstance(sampler, str):
             raise ArgumentError(f"sampler must be one such as rs.Shuffle(), or window indices, not {sampler!r:.80}.")
         if transform is not None and not callable(transform):

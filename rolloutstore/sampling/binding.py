@@ -33,7 +33,7 @@ def named_fields(fields: Fields) -> dict[str, AnyField]:
 
 def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometry) -> list[Reader]:
     """A reader for each field, for each of their own masks, and for the batch's flags."""
-    check_horizons(fields)
+    check_horizons(fields, geometry)
     readers: list[Reader] = []
     for name, field in fields.items():
         reader = reader_of(store, name, field, geometry)

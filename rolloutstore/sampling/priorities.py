@@ -24,7 +24,8 @@ def check_priorities(priorities: Floats, what: str) -> float:
     if not (largest < _LARGEST and priorities.min(initial=0) >= 0):
         bad = priorities[~((priorities >= 0) & (priorities < _LARGEST))][0]
         shown = "NaN" if np.isnan(bad) else bad
-        raise ArgumentError(f"{what} must be finite and not negative, but one is {shown}. Look for its cause upstream.")
+        advice = "Pass errors as their abs()." if -_LARGEST < bad < 0 else "Look for where it was computed."
+        raise ArgumentError(f"{what} must be finite and not negative, but one is {shown}. {advice}")
     return largest
 
 

@@ -75,9 +75,10 @@ class Prioritized(Sampler):
         if errors.shape != whole:
             learn = learn[:, geometry.burn_in : whole[1] - geometry.lookahead]
         if errors.shape != learn.shape:
+            shapes = " or ".join(map(str, dict.fromkeys([whole, learn.shape])))
             raise ArgumentError(
-                f"update takes priorities of shape {whole[:1]}, or errors of shape {whole} or, for the learning "
-                f"rows alone, {learn.shape}, but got {errors.shape}."
+                f"update takes priorities of the shape {whole[:1]} or errors of the shape {shapes}, but got "
+                f"{errors.shape}."
             )
         return of_errors(errors, learn, self._eta)
 
@@ -101,10 +102,11 @@ class Prioritized(Sampler):
 
 
 def _from_batch(batch: Mapping[str, Any], key: str, dtype: type[np.generic]) -> NDArray[Any]:
-    try:
-        return as_array(batch[key], dtype)
-    except KeyError:
-        raise ArgumentError(f"The batch has no {key!r}. Pass update the Loader's batch with its `_` keys.") from None
+    if not hasattr(batch, "keys") or key not in batch:
+        raise ArgumentError(
+            f"The batch has no {key!r}. Pass update the Loader's whole batch with its `_` keys, and not indices."
+        )
+    return as_array(batch[key], dtype)
 
 
 class _Replay(Schedule):

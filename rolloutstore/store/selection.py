@@ -126,6 +126,7 @@ def split_of(
         advice = "Pass exact=True" if fitting == nearest else f"Even exact=True would. Use split({fitting})"
         raise ArgumentError(
             f"split({share}) would hold out {min(count, len(codes))} of {len(codes)} {what}, and leave one side empty. "
+            + "The number is the share for validation. " * (0.5 < share < 1)
             + (f"{advice} to hold out {fitting}." if fitting > 0 else "A split needs at least two.")
         )
     limit = float(share), 0

@@ -1,7 +1,8 @@
 """Some episodes of a store, as it was at one moment. Everything that reads rows or values starts here."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutstore.errors import CorruptStoreError, StaleStoreError
+from rolloutstore.errors import (
+    CorruptStoreError,
+    RolloutStoreError,
+    StaleStoreError,
+    UnknownColumnError,
+    unknown_column,
+)
 from rolloutstore.format import arrow
 from rolloutstore.format.files import BadFileError, Files, files_at
 from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
@@ -91,10 +98,20 @@ class Snapshot:
 
     def column(self, name: str) -> ColumnView:
         if name not in self._views:
+            if name not in self.schema.columns:
+                raise self.unknown(name, self.schema.visible)
             self._views[name] = ColumnView(
                 self._without_caches(self._arrays), self.reader(name), self.marked_missing(name)
             )
         return self._views[name]
+
+    def unknown(self, name: str, known: Iterable[str]) -> UnknownColumnError:
+        """The error for a name that this snapshot lacks."""
+        with suppress(RolloutStoreError):
+            latest = read_manifest(self.files).schema
+            if name in {*latest.visible, *latest.values} - self.schema.values.keys():
+                return UnknownColumnError(f"{name!r} was added after this store or view was opened. Use its refresh().")
+        return unknown_column(name, known)
 
     def reader(self, name: str) -> ColumnReader:
         """Of the column in all segments, whichever episodes were taken."""

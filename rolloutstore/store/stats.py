@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.arguments import number_between
+from rolloutstore.arguments import column_name, number_between
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format import arrow
 from rolloutstore.indices import Floats
@@ -71,6 +71,12 @@ class Normalizer(_PicklesPlainly):
         return values * spread + center
 
     def _operands(self, values: Any) -> tuple[Any, Any, Any]:
+        own, given = np.shape(self.center), tuple(np.shape(values))
+        if any(1 != a != b != 1 for a, b in zip(own[::-1], given[::-1], strict=False)):
+            raise ArgumentError(
+                f"This normaliser is for rows of the shape {own}, but got {given}. If pad_to widened them, pass "
+                f"values[..., :{own[-1]}]."
+            )
         if hasattr(values, "new_tensor"):
             values = values if values.is_floating_point() else values.float()
             return values, values.new_tensor(self.center), values.new_tensor(self.spread)
@@ -241,7 +247,7 @@ class _StreamingQuantiles:
 
 
 def column_stats(episodes: Snapshot, name: str, quantiles: Sequence[float]) -> Stats:
-    column = episodes.schema.values.get(name) or episodes.schema.column(name)
+    column = episodes.schema.values.get(column_name(name)) or episodes.column(name).column
     if column.is_text or not len(episodes):
         raise ArgumentError(f"{name!r} has no numbers to take statistics of: it is text, or the view is empty.")
     if name in episodes.schema.values:

@@ -200,10 +200,10 @@ class ReadOnlyStore:
         known = self._snapshot.ids
         positions = find_ids(known, np.clip(ids, -1, 1 << 62).astype(np.int64))
         for id in ids[positions < 0][:1]:
-            span = f"ids run from {known.min()} to {known.max()}" if len(self) else "it is empty"
+            span = f"the least is {known.min()} and the greatest {known.max()}" if len(self) else "it is empty"
             raise UnknownEpisodeError(
-                f"No episode here has the id {id} ({span}). It was evicted or deleted, lies outside this view, "
-                "or is newer than this snapshot: try refresh()."
+                f"No episode here has the id {id} ({span}). It was evicted or deleted, or lies outside this view."
+                + " If it is new, use refresh()." * bool(id >= self._snapshot.manifest.next_id)
             )
         return positions
 

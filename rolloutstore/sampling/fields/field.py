@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.arguments import keep_whole_numbers
-from rolloutstore.errors import ArgumentError, unknown_column
+from rolloutstore.errors import ArgumentError
 from rolloutstore.format import arrow
 from rolloutstore.format.schema import TEXT, Column, describe
 from rolloutstore.indices import Flags, Indices
@@ -54,7 +54,7 @@ class Field(FormattedField):
         if self.column in store.schema:
             return StepReader(store, name, self, geometry)
         if self.column not in value_columns(store):
-            raise unknown_column(self.column, [*store.schema, *value_columns(store)])
+            raise snapshot_of(store).unknown(self.column, [*store.schema, *value_columns(store)])
         self._refuse_time("It is a per-episode value")
         return _ValueReader(store, name, self, geometry.join)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.arguments import keep_whole_numbers, picture_size
+from rolloutstore.arguments import column_name, keep_whole_numbers, picture_size
 from rolloutstore.errors import ArgumentError, CastError
 from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import DTYPES, Column
@@ -48,6 +48,7 @@ class FormattedField(AnyField):
     items: int | None = None
 
     def __post_init__(self) -> None:
+        column_name(getattr(self, "column", ""))
         keep_whole_numbers(self, stack=1, pad_to=1, items=1, optional=("stack", "pad_to", "items"))
         if self.resize is not None:
             object.__setattr__(self, "resize", picture_size(self.resize))

@@ -12,7 +12,7 @@ from rolloutstore.arguments import keep_whole_numbers, number_between
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.schema import DTYPES, is_one_number
 from rolloutstore.indices import Flags, Indices, expand_runs
-from rolloutstore.sampling.fields.field import FormattedReader
+from rolloutstore.sampling.fields.field import Field, FormattedReader
 from rolloutstore.sampling.fields.reader import FLOAT32, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
 from rolloutstore.sampling.fields.row_format import FormattedField
 from rolloutstore.sampling.placement import UNBOUNDED, Geometry, RowRange
@@ -22,6 +22,7 @@ from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 _SCANNED_STEPS = 1 << 16  # at once, unless one episode is longer
 _MAY_END = re.compile("done|termin", re.IGNORECASE)
+_STORED_NEXT = re.compile("next_obs(/|$)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,15 +82,28 @@ class NStep(AnyField):
         return (_ReturnReader if self.n is None else _NStepReader)(store, name, self)
 
 
-def check_horizons(fields: Mapping[str, AnyField]) -> None:
+def check_horizons(fields: Mapping[str, AnyField], geometry: Geometry) -> None:
     """An n-step target bootstraps from the observation n steps on, so that is the one that has to be served."""
-    served = {field.n for field in fields.values() if isinstance(field, Next)}
-    for name, field in fields.items():
-        if isinstance(field, NStep) and field.n and served and field.n not in served:
+    for name, total in fields.items():
+        if not (isinstance(total, NStep) and total.n):
+            continue
+        served = {other: n for other, field in fields.items() if (n := _horizon(field, total, geometry))}
+        if served and total.n not in served.values():
+            other = min(served, key=served.__getitem__)
             raise ArgumentError(
-                f"{name!r} sums {field.n} rewards, but Next looks {min(served)} ahead, so a target would bootstrap "
-                f"from the wrong observation. Add or use Next(..., n={field.n})."
+                f"{name!r} sums {total.n} rewards, but {other!r} looks {served[other]} ahead, so a target would "
+                f"bootstrap from the wrong observation. Add or use Next(..., n={total.n}) of the observation itself."
             )
+
+
+def _horizon(field: AnyField, total: NStep, geometry: Geometry) -> int:
+    """How many steps past the sum's first it looks, or else 0. A stored `next_obs` is one step ahead already."""
+    is_stored_ahead = bool(_STORED_NEXT.match(getattr(field, "column", "")))
+    if isinstance(field, Next):
+        return field.n + is_stored_ahead
+    if is_stored_ahead and isinstance(field, Field) and (field.rows or (geometry.length and geometry.span)) == 1:
+        return max(field.offset - (total.offset or 0), 0) + 1
+    return 0
 
 
 def _row_range(store: ReadOnlyStore, field: Next | NStep) -> RowRange:
@@ -127,8 +141,9 @@ class _Terminations:
         if self.candidates:
             names = " and ".join(map(repr, self.candidates))
             advice = (
-                f"The store has {names}, which may also mark time limits. Pass terminated={self.candidates[0]!r} if "
-                "that never does, or terminated=False if no episode terminates."
+                f"The store has {names}, which may also mark time limits. If {self.candidates[0]!r} marks only true "
+                f"ends, pass terminated={self.candidates[0]!r}. To treat every end as a time limit, as a world model "
+                "does, pass terminated=False."
             )
         raise ArgumentError(f"{field} needs to know where episodes terminate. {advice}")
 
