@@ -220,7 +220,7 @@ class Walk:
             files = tuple(posixpath.join(folder, name) for name in part.files)
             if is_chosen or any(fits_patterns(name, self.source.options.files) for name in files):
                 name = posixpath.normpath(posixpath.join(folder, part.name))
-                self.parts.append(Part(name=name, files=files, detail=InFolder(own.name, folder, part)))
+                self.parts.append(replace(part, name=name, files=files, detail=InFolder(own.name, folder, part)))
                 used.update(files)
         for file in files_under(path):
             name = posixpath.join(folder, file.relative_to(path).as_posix())

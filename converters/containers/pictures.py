@@ -22,7 +22,7 @@ from .streams import check_present
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF")  # Pillow's other readers may start programs
-_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"II*\0", b"MM\0*")  # JPEG, PNG and TIFF
 _JPEG_CHANNELS: dict[str, tuple[int, ...]] = {"RGB": (3,), "L": ()}
 # For each EXIF orientation: whether to transpose, and then the direction of the rows and of the columns.
 _TURNS = {
@@ -103,7 +103,7 @@ def frame_rows(paths: Sequence[Path]) -> EncodedRows:
 
 
 def images_in(column: Array | list[Any], name: str) -> EncodedRows | None:
-    """The frames of a column whose rows are JPEG or PNG files: bytes, or uint8 that zeros may pad."""
+    """The frames of a column whose rows are image files: bytes, or uint8 that zeros may pad."""
     rows = column if isinstance(column, list) else read_ahead(column)
 
     def data(row: int) -> bytes:

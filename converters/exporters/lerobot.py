@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,55 +12,73 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from rolloutstore.errors import SchemaError
+from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.exporting import Export
 from rolloutstore.format.storage import slices
-from rolloutstore.lerobot_view import COUNTERS, EXPORT_NOTE, INFO, TASK, LeRobotView, is_rgb
+from rolloutstore.robots.features import ACTION, OBSERVATION
+from rolloutstore.robots.meta import episode_table, write_json, write_meta
+from rolloutstore.robots.recorded import COUNTERS, EPISODE_COLUMNS, EXPORT_NOTE, TASK, is_camera, is_depth
+from rolloutstore.robots.stats import FeatureStats, dataset_stats, episode_stats
+from rolloutstore.robots.view import StoreView
 
-from ..formats.lerobot_meta import EPISODE_COLUMNS
-from .lerobot_cameras import CHUNK_FILES, IMAGE, VIDEO_MB, VIDEO_PATH, VideoFiles, image_cells, is_video, numbered
+from .lerobot_cameras import CHUNK_FILES, IMAGE, VIDEO_MB, VIDEO_PATH, VideoFiles, as_exported, image_cells, numbered
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_EPISODES_PATH = "meta/episodes/chunk-000/file-000.parquet"
 _DATA_MB = 100
 _MOST_AXES = 5
 _RENAME = "Change the name with rename_columns, or name the columns to export."
 
 
 def write(export: Export, path: Path) -> None:
-    view = LeRobotView(export.store, export.columns, export.fps)
-    videos = {key: VideoFiles(path, key, view) for key in view.columns if is_video(view, key)}
-    _check(export, view, videos)
-    values = _values(export, view)
-    features, episodes = view.features(videos), defaultdict(list)
+    view = StoreView(export.store, export.columns, fps=export.fps, renumber=True)
+    _check(export, view)
+    stats = _fit_for_edits(view, dataset_stats(view))
+    for key in [key for key, feature in view.features.items() if is_camera(feature)]:
+        as_exported(view, key, stats[key])
+        if view.features[key]["dtype"] == "image" and not is_depth(view.features[key]):
+            export.hint(f"{key!r} is exported as images, without loss. For mp4, save it with codec='video' first.")
+    videos = {key: VideoFiles(path, key, view) for key, feature in view.features.items() if feature["dtype"] == "video"}
+    columns = defaultdict(list)
     with ExitStack() as closing:
         data = closing.enter_context(_DataFiles(path))
         for files in videos.values():
             closing.enter_context(files)
-        for position, length in enumerate(view.lengths.tolist()):
-            row = {"episode_index": position, "tasks": view.tasks_of(position), "length": length}
-            row |= data.add(_tables(view, features, position, export))
-            row |= {
-                "dataset_from_index": int(view.bounds[position]),
-                "dataset_to_index": int(view.bounds[position + 1]),
-            }
+        for position in range(len(view.lengths)):
+            row: dict[str, Any] = data.add(_tables(view, position, export))
             for files in videos.values():
                 row |= files.add(position)
+            for key, own in _fit_for_edits(view, episode_stats(view, position)).items():
+                row |= {f"stats/{key}/{name}": values.tolist() for name, values in own.items()}
             for key, value in (row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}).items():
-                episodes[key].append(value)
+                columns[key].append(value)
     for key, files in videos.items():
-        features[key]["info"] = files.info
-    _write_table(path / _EPISODES_PATH, pa.table({**episodes, **values}))
-    _write_table(path / "meta/tasks.parquet", _task_table(view.tasks))
-    stats = {key: {name: values.tolist() for name, values in found.items()} for key, found in view.stats().items()}
-    _write_json(path / "meta/stats.json", stats)
-    _write_json(path / EXPORT_NOTE, {"attrs": export.store.attrs})
-    _write_json(path / INFO, _info(view, features, bool(videos)))
+        view.features[key]["info"] = files.info
+    storage = {
+        "chunks_size": CHUNK_FILES,
+        "data_files_size_in_mb": _DATA_MB,
+        "video_files_size_in_mb": VIDEO_MB,
+        "data_path": _DATA_PATH,
+        "video_path": VIDEO_PATH if videos else None,
+    }
+    episodes = episode_table(view)
+    episodes = pa.table(dict(zip(episodes.column_names, episodes.columns, strict=True)) | columns)
+    write_meta(view, path, episodes, stats, storage)
+    write_json(path / EXPORT_NOTE, {"attrs": export.store.attrs})
 
 
-def _check(export: Export, view: LeRobotView, videos: Container[str]) -> None:
+def _fit_for_edits(view: StoreView, stats: Mapping[str, FeatureStats]) -> dict[str, FeatureStats]:
+    """LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on other statistics."""
+    return {key: own for key, own in stats.items() if "image" not in key or is_camera(view.features[key])}
+
+
+def _check(export: Export, view: StoreView) -> None:
     """Refuses what LeRobot cannot hold, and says what changes."""
-    for key, name in view.columns.items():
+    if view.rate is None:
+        raise ArgumentError(
+            "LeRobot needs a frame rate, and the store has none. Pass fps= (--fps), or record it with "
+            "store.set_attrs(fps=30)."
+        )
+    for name in (name for names in view.columns.values() for name in names):
         column = export.columns[name]
         if len(column.shape) > _MOST_AXES:
             raise SchemaError(
@@ -68,13 +86,13 @@ def _check(export: Export, view: LeRobotView, videos: Container[str]) -> None:
             )
         if column.final or column.history:
             export.warn(f"LeRobot has no final or history rows, so those of {name!r} are left out.")
-        if key != name:
-            export.hint(f"{name!r} is called {key!r} in the export.")
-        if is_rgb(column) and key not in videos:
-            export.hint(f"{key!r} is exported as images, without loss. For mp4, save it with codec='video' first.")
+    for text in view.omissions():
+        export.warn(text)
+    for text in view.renames():
+        export.hint(text)
     if view.shift:
         export.warn("The store is action_first, so each action moves to the frame before it, and a step is lost.")
-    if view.task_source is None or "" in view.tasks:
+    if view.task_source is None or "" in view.tasks.values():
         export.hint(f"There is no text named {TASK!r} for some or all episodes, so their task is ''.")
     elif view.task_source != TASK:
         export.hint(f"The tasks are those of {view.task_source!r}.")
@@ -83,25 +101,36 @@ def _check(export: Export, view: LeRobotView, videos: Container[str]) -> None:
     own = [name for name in COUNTERS if name in export.columns]
     if own and "episode_index" not in own:
         raise SchemaError(f"LeRobot's own counters would replace {', '.join(map(repr, own))}. {_RENAME}")
-    if "action" not in view.columns or not any(key.startswith("observation.") for key in view.columns):
+    for name in filter(EPISODE_COLUMNS.fullmatch, view.values.column_names):
+        raise SchemaError(f"LeRobot uses the name of the per-episode value {name!r}. Change it with rename_columns.")
+    if ACTION not in view.columns or not any(key.startswith(OBSERVATION) for key in view.columns):
         export.hint(
             "LeRobot's policies look for 'action' and 'observation.*'. rename_columns gives a store such names."
         )
 
 
-def _tables(view: LeRobotView, features: dict[str, Any], position: int, export: Export) -> Iterator[pa.Table]:
+def _tables(view: StoreView, position: int, export: Export) -> Iterator[pa.Table]:
     """An episode's rows, a few MB at a time."""
-    keys = [key for key, feature in features.items() if feature["dtype"] != "video"]
-    row_bytes = 64 + sum(export.columns[view.columns[key]].row_bytes for key in keys if key in view.columns)
+    features = {key: feature for key, feature in view.features.items() if feature["dtype"] != "video"}
+    row_bytes = 64 + sum(export.columns[name].row_bytes for key in features for name in view.columns.get(key, ()))
     for part in slices(int(view.lengths[position]), row_bytes):
         steps, arrays = np.arange(part.start, part.stop), {}
-        for key in keys:
-            if features[key]["dtype"] == "image":
-                arrays[key] = pa.array(image_cells(view, key, position, part), IMAGE)
+        for key, feature in features.items():
+            if feature["dtype"] == "image":
+                arrays[key] = pa.array(image_cells(view, key, position, steps), IMAGE)
             else:
-                arrays[key] = _cells(view.rows(key, np.array([position]), steps))
+                rows = view.rows(key, np.full(len(steps), position), steps)
+                arrays[key] = _messages(key, rows) if feature["dtype"] == "language" else _cells(rows)
         export.count(len(steps) * row_bytes)
         yield pa.table(arrays)
+
+
+def _messages(key: str, rows: NDArray[Any]) -> pa.Array:
+    """Only those that persist have a time of their own."""
+    fields = {"role": pa.string(), "content": pa.string(), "style": pa.string()}
+    fields |= {"timestamp": pa.float32()} if key == "language_persistent" else {}
+    fields |= {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
+    return pa.array([json.loads(text) for text in rows], pa.list_(pa.struct(fields)))
 
 
 def _cells(rows: NDArray[Any]) -> pa.Array:
@@ -134,51 +163,3 @@ class _DataFiles(ExitStack):
             self._writer.write_table(table)
             self._bytes += table.nbytes
         return {f"data/{field}": number for field, number in numbered(self._number).items()}
-
-
-def _values(export: Export, view: LeRobotView) -> dict[str, Any]:
-    """Per-episode values become further columns of the episodes' table."""
-    names = [name for name in export.values if name != TASK or view.task_source != TASK]
-    for name in filter(EPISODE_COLUMNS.fullmatch, names):
-        raise SchemaError(f"LeRobot uses the name of the per-episode value {name!r}. Change it with rename_columns.")
-    arrays = {name: export.store.episodes[name].combine_chunks() for name in names}
-    return {name: getattr(array, "storage", array) for name, array in arrays.items()}
-
-
-def _task_table(tasks: list[str]) -> pa.Table:
-    """LeRobot takes a task's text from the pandas index, which only this metadata restores."""
-    kinds = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
-    columns = [
-        {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
-        for name, (pandas_type, numpy_type) in kinds.items()
-    ]
-    pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
-    return pa.table({"task_index": np.arange(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(pandas)})
-
-
-def _info(view: LeRobotView, features: dict[str, Any], has_videos: bool) -> dict[str, Any]:
-    return {
-        "codebase_version": "v3.0",
-        "robot_type": view.store.attrs.get("robot_type"),
-        "total_episodes": len(view.lengths),
-        "total_frames": int(view.bounds[-1]),
-        "total_tasks": len(view.tasks),
-        "chunks_size": CHUNK_FILES,
-        "data_files_size_in_mb": _DATA_MB,
-        "video_files_size_in_mb": VIDEO_MB,
-        "fps": view.fps,
-        "splits": {"train": f"0:{len(view.lengths)}"},
-        "data_path": _DATA_PATH,
-        "video_path": VIDEO_PATH if has_videos else None,
-        "features": features,
-    }
-
-
-def _write_table(path: Path, table: pa.Table) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        pq.write_table(table, file)
-
-
-def _write_json(path: Path, document: Any) -> None:
-    path.write_text(json.dumps(document, indent=1), "utf-8")

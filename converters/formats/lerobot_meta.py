@@ -1,5 +1,6 @@
 """What a LeRobot dataset says about itself, and which of its files are there."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict
@@ -17,15 +18,15 @@ from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.protocol import EXPORT_KEY, Part
 from rolloutstore.ingest.rows import blaming
-from rolloutstore.lerobot_view import EXPORT_NOTE, INFO
 from rolloutstore.messages import counted
+from rolloutstore.robots.recorded import EPISODE_COLUMNS, EXPORT_NOTE, INFO, STATS, STATS_FRAMES, attrs_of
 
 from ..containers.arrow import streamed_parquet
 from ..containers.streams import check_present
 from ..read.reading import Reading
+from . import lerobot_lance as lance
 
 _VERSIONS = ("v2.", "v3.")
-EPISODE_COLUMNS = re.compile(r"(data|videos|meta|stats)/.*|episode_index|length|tasks|dataset_(from|to)_index")
 
 
 class Shown(NamedTuple):
@@ -40,6 +41,7 @@ class Shown(NamedTuple):
 class Video(NamedTuple):
     name: str
     episodes: tuple[Shown, ...]  # all that it shows, also those of other parts
+    lance_row: int | None = None  # where it is no file of its own
 
 
 class Listed(NamedTuple):
@@ -56,6 +58,7 @@ class Detail(NamedTuple):
     episodes: tuple[Listed, ...]
     videos: Mapping[str, Video]
     info: Mapping[str, Any]
+    attrs: Mapping[str, Any]
     task_varies: bool  # within any episode of the dataset
     is_excerpt: bool  # its videos are known to go on after the episodes that are listed
 
@@ -79,8 +82,8 @@ def find(folder: Path, names: Sequence[str], reading: Reading) -> list[Part]:
             return []
         if not str(info["codebase_version"]).startswith(_VERSIONS):
             raise SourceError(f"it is LeRobot {info['codebase_version']}. Versions 2.0, 2.1 and 3.0 are read.")
-        if info.get("storage_format", "parquet") != "parquet":
-            raise SourceError(f"its rows are in {info['storage_format']}. Only Parquet with mp4 files is read.")
+        if info.get("storage_format") not in (None, "lerobot", "parquet", "lance"):
+            raise SourceError(f"its rows are in {info['storage_format']}. Only Parquet and Lance are read.")
         if missing := [key for key in ("fps", "features", "data_path") if not info.get(key)]:
             raise SourceError(f"it lacks {', '.join(missing)}.")
         if not (isinstance(info["fps"], int | float) and 0 < info["fps"] < np.inf):
@@ -90,9 +93,11 @@ def find(folder: Path, names: Sequence[str], reading: Reading) -> list[Part]:
             raise SourceError("its `features` must give each name a dtype and a shape, as LeRobot writes them.")
         if (folder / EXPORT_NOTE).is_file():
             info[EXPORT_KEY] = json.loads((folder / EXPORT_NOTE).read_bytes())
-    reading.accounted.add(folder / "meta")
+    with blaming(folder / STATS):
+        attrs = info.get(EXPORT_KEY, {}).get("attrs", {}) | attrs_of(folder, info)
+    reading.accounted.update(folder / name for name in ("meta", "meta.lance", lance.VIDEOS))
     with blaming(folder):
-        return _Dataset(folder, info, reading).parts()
+        return _Dataset(folder, info, reading).parts(attrs)
 
 
 class _Place(NamedTuple):
@@ -105,14 +110,17 @@ class _Dataset:
     def __init__(self, folder: Path, info: Mapping[str, Any], reading: Reading) -> None:
         self.folder, self.info, self.reading = folder, info, reading
         self.records = {int(record["episode_index"]): record for record in _table(folder, "episodes")}
-        self.files = dict(_matching(folder, info["data_path"]))
+        self.is_lance = lance.is_lance(info)
+        self.data_path = lance.FRAMES if self.is_lance else info["data_path"]
+        self.files = dict(_matching(folder, self.data_path))
+        self.lance_rows = lance.video_rows(folder, info) if self.is_lance and video_keys(info) else {}
         self.places: dict[int, _Place] = {}
         self.task_varies = False
 
-    def parts(self) -> list[Part]:
+    def parts(self, attrs: Mapping[str, Any]) -> list[Part]:
         """A part is the episodes that share a data file and each camera's video."""
         if not self.files:
-            raise SourceError(f"none of its data files, {self.info['data_path']}, is there. Download them too.")
+            raise SourceError(f"none of its data files, {self.data_path}, is there. Download them too.")
         unreadable = [name for name in self.files if not self._scan(name)]
         if (absent := len(self.records.keys() - self.places.keys())) and not unreadable:
             self.reading.leave_out(f"{counted(absent, 'episode')} of the metadata", "their data files are not there")
@@ -134,12 +142,16 @@ class _Dataset:
             return (self.places[number].data, *(videos[number].name for videos in cameras.values()))
 
         is_excerpt = EXPORT_KEY in self.info or (self.info.get("total_episodes") or 0) > len(self.records) > 0
-        parts, common = [], Detail("", (), {}, self.info, self.task_varies, is_excerpt)
+        attrs = {**attrs, STATS_FRAMES: sum(record.get("length", 0) for record in self.records.values())}
+        parts, common = [], Detail("", (), {}, self.info, attrs, self.task_varies, is_excerpt)
+        shared = _digest(self.info["features"], self.info["fps"], texts_of(self.folder), self.task_varies)
         for names, run in groupby(sorted(complete, key=files), files):
             listed = tuple(map(self._listed, run))
             data, first = names[0], listed[0].number
             detail = common._replace(data=data, episodes=listed, videos={key: cameras[key][first] for key in cameras})
-            parts.append(Part(name=data if first == firsts[data] else f"{data}@{first}", files=names, detail=detail))
+            name = data if first == firsts[data] else f"{data}@{first}"
+            own = (data, lance.VIDEOS)[: len(names)] if self.is_lance else names
+            parts.append(Part(name=name, files=own, detail=detail, version=_digest(shared, listed, detail.videos)))
         return parts + [Part(name=name, files=(name,), detail=common._replace(data=name)) for name in unreadable]
 
     def _scan(self, name: str) -> bool:
@@ -150,8 +162,8 @@ class _Dataset:
             self._place(number, _Place(name, None, record["length"]))
             return True
         try:
-            with blaming(name), open_parquet(self.folder / name) as file:
-                table = file.read([key for key in ("episode_index", "task_index") if key in file.schema_arrow.names])
+            with blaming(name):
+                table = self._read_columns(name, ("episode_index", "task_index"))
                 owners = integers(table["episode_index"]) if number is None else np.full(len(table), number)
                 tasks = integers(table["task_index"]) if "task_index" in table.column_names else owners
         except SourceError:
@@ -162,6 +174,12 @@ class _Dataset:
         for episode, start, stop, count in np.stack([found, starts, stops, counts], 1).tolist():
             self._place(episode, _Place(name, range(start, stop) if number is None else None, count))
         return True
+
+    def _read_columns(self, name: str, keys: Sequence[str]) -> Any:
+        if self.is_lance:
+            return lance.read_columns(self.folder, keys)
+        with open_parquet(self.folder / name) as file:
+            return file.read([key for key in keys if key in file.schema_arrow.names])
 
     def _place(self, number: int, place: _Place) -> None:
         if (known := self.places.setdefault(number, place)) != place:
@@ -191,14 +209,15 @@ class _Dataset:
             length = place.length if place else record["length"]
             times = (record.get(f"{prefix}{end}_timestamp") for end in ("from", "to"))
             shown[name].append(Shown(number, length, *times))
-        videos = [Video(_inside(name), tuple(episodes)) for name, episodes in shown.items()]
+        videos = [Video(_inside(name), tuple(episodes), self.lance_rows.get(name)) for name, episodes in shown.items()]
         wanted = set(numbers)
         return {each.episode: video for video in videos for each in video.episodes if each.episode in wanted}
 
     def _downloaded(self, cameras: dict[str, dict[int, Video]]) -> dict[str, dict[int, Video]]:
         kept = {}
         for key, videos in cameras.items():
-            there = {name for name in {video.name for video in videos.values()} if (self.folder / name).is_file()}
+            names = {video.name for video in videos.values()}
+            there = {name for name in names if name in self.lance_rows or (self.folder / name).is_file()}
             if not there:
                 self.reading.leave_out(f"the camera {key!r}", "none of its video files is there")
                 continue
@@ -219,15 +238,23 @@ def integers(column: Any) -> NDArray[np.int64]:
     return np.asarray(values.flatten() if hasattr(values, "flatten") else values).astype(np.int64)
 
 
-def tasks_of(folder: Path) -> Mapping[int, str]:
-    return _tasks(folder, tuple(path.stat().st_mtime_ns for path in _table_files(folder, "tasks")))
+def _digest(*facts: object) -> str:
+    return hashlib.blake2b(repr(facts).encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def texts_of(folder: Path) -> Mapping[str, Mapping[int, str]]:
+    """For "task" and "subtask", the text of each index."""
+    files = [*_table_files(folder, "tasks"), *_table_files(folder, "subtasks")]
+    return _texts(folder, tuple((path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in files))
 
 
 @lru_cache(maxsize=1)
-def _tasks(folder: Path, fingerprint: tuple[int, ...]) -> dict[int, str]:
+def _texts(folder: Path, fingerprint: object) -> dict[str, dict[int, str]]:
     """Version 3 keeps the text as a pandas index, which may have no name."""
-    rows = _table(folder, "tasks")
-    return {int(row["task_index"]): str(row.get("task", row.get("__index_level_0__")) or "") for row in rows}
+    return {
+        kind: {int(row[f"{kind}_index"]): str(row.get(kind, row.get("__index_level_0__")) or "") for row in rows}
+        for kind, rows in (("task", _table(folder, "tasks")), ("subtask", _table(folder, "subtasks")))
+    }
 
 
 def _table_files(folder: Path, name: str) -> list[Path]:

@@ -1,19 +1,16 @@
-"""Which frames of a LeRobot video belong to an episode. Frames are counted; times only say where to begin."""
+"""Which frames of a LeRobot video belong to an episode, and which of those to each row."""
 
-import math
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutstore.ingest.rows import Array, mapped
+from rolloutstore.indices import Floats, Indices
 
 from .lerobot_meta import Shown, Video
 
-_DEPTH_CODES = 1 << 12
-_DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+_TOLERANCE_SECONDS = 1e-3
+_DRIFT = 0.1  # two rates that differ by a smaller share are one rate, measured twice
 
 
 class Located(NamedTuple):
@@ -21,32 +18,41 @@ class Located(NamedTuple):
     mismatch: str  # why no episode of the file can be trusted, unless the user says how they line up
 
 
-def locate(video: Video, times: NDArray[np.float64], fps: float, is_excerpt: bool, align_ends: bool) -> Located:
-    """`times` are the video's presentation times, ascending."""
+def locate(video: Video, times: Floats, fps: float, is_excerpt: bool, align_ends: bool) -> Located:
+    """`times` are those of the video's frames, ascending. Where counting places the episodes, drift cannot matter."""
     shown = sorted(video.episodes, key=lambda each: (each.start or 0, each.episode))
-    rows, count = sum(each.length for each in shown), len(times)
-    counts = f"{video.name} has {count:,} frames for {rows:,} rows"
-    period = float(np.median(np.diff(times))) if count > 1 else 1 / fps
+    rows, count, period = sum(each.length for each in shown), len(times), _period(times, 1 / fps)
     is_timed = all(each.start is not None for each in shown)
-    # Where frames are spare or lacking, the last episode's end tells whether its own rows are the cause.
-    if is_timed and not _lie_end_to_end(shown, None if rows == count else shown[-1].stop, times[0], fps, period):
-        return _by_times(shown, times, period, video.name, counts if count < rows else "")
+    if is_timed and not _can_be_counted(shown, times, fps, period):
+        return _by_times(shown, times, period, video.name)
+    if len(shown) == 1 and not (is_timed and is_excerpt):
+        return Located({shown[0].episode: range(count)}, "")
     bounds = np.cumsum([0, *(each.length for each in shown)]) + (count - rows if align_ends else 0)
     found = {each.episode: range(a, b) for each, (a, b) in zip(shown, pairwise(bounds.clip(0, count)), strict=True)}
-    return Located(found, "" if rows == count or (is_timed and is_excerpt and rows < count) else counts)
+    is_explained = rows == count or (is_timed and is_excerpt and rows < count)
+    return Located(found, "" if is_explained else f"{video.name} has {count:,} frames for {rows:,} rows")
 
 
-def _lie_end_to_end(shown: list[Shown], end: float | None, first_time: float, fps: float, period: float) -> bool:
-    """If each episode starts where the one before ends, counting places them, and drifting times cannot matter."""
-    gaps = np.diff([each.start or 0 for each in shown] + ([] if end is None else [end]))
+def _period(times: Floats, otherwise: float) -> float:
+    return float(np.median(np.diff(times))) if len(times) > 1 else otherwise
+
+
+def _can_be_counted(shown: list[Shown], times: Floats, fps: float, period: float) -> bool:
+    """Whether each episode starts where the rows of the one before end, and the times tell nothing more."""
+    starts, end = [each.start or 0 for each in shown], shown[-1].stop
+    if sum(each.length for each in shown) != len(times):
+        if abs(fps * period - 1) > _DRIFT or np.diff(times).max(initial=0) > 1.5 * period:
+            return False  # the video has another rate, or shows where it lacks a frame
+        starts += [] if end is None else [end]  # this tells whether the last episode's own rows are the cause
+    gaps = np.diff(starts)
     fit = (each.length in (round(gap * fps), round(gap / period)) for each, gap in zip(shown, gaps, strict=False))
-    return (shown[0].start or 0) < first_time + period / 2 and all(fit)
+    return starts[0] < times[0] + period / 2 and all(fit)
 
 
-def _by_times(shown: list[Shown], times: NDArray[np.float64], period: float, name: str, mismatch: str) -> Located:
+def _by_times(shown: list[Shown], times: Floats, period: float, name: str) -> Located:
     # A start before the first frame shows that times count from that frame, and not from the file's zero.
     origin = times[0] if (shown[0].start or 0) < times[0] - period / 2 else 0.0
-    found = {}
+    found, mismatch = {}, ""
     for each in shown:
         start = origin + (each.start or 0)
         stop = start + each.length * period if each.stop is None else origin + each.stop
@@ -60,20 +66,20 @@ def _by_times(shown: list[Shown], times: NDArray[np.float64], period: float, nam
     return Located(found, mismatch)
 
 
-def depth_settings(feature: Mapping[str, Any]) -> dict[str, Any] | None:
-    """How a depth camera was quantised, or None for any other."""
-    info = {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
-    if not (info.get("is_depth_map") or info.get("video.is_depth_map")):
+def named_frames(rows: Floats, frames: Floats) -> Indices | None:
+    """The frame at each row's time, as LeRobot finds it. `frames` are the times of one episode's.
+
+    None if a row names no frame, or if row k names frame k. A recorder writes such times whatever its camera did.
+    """
+    if not len(frames):
         return None
-    given = {key: info.get(f"video.{key}") for key in _DEPTH_DEFAULTS}
-    return _DEPTH_DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    frames = frames - frames[0]
+    found = np.searchsorted(frames, rows - _TOLERANCE_SECONDS).clip(0, len(frames) - 1)
+    is_named = (np.abs(frames[found] - rows) <= _TOLERANCE_SECONDS).all()
+    return found if is_named and (found != np.arange(len(rows))).any() else None
 
 
-def millimetres(codes: Array, settings: Mapping[str, Any]) -> Array:
-    """Twelve-bit codes are evenly spaced in metres, or in the logarithm of shifted metres."""
-    low, high, shift = settings["depth_min"], settings["depth_max"], settings["shift"]
-    metres = np.linspace(low, high, _DEPTH_CODES)
-    if settings["use_log"]:
-        metres = np.exp(np.linspace(math.log(low + shift), math.log(high + shift), _DEPTH_CODES)) - shift
-    table = np.rint(metres * 1000).clip(0, 65535).astype(np.uint16)
-    return mapped(codes, lambda rows: table[rows][..., None])
+def keep_pace(rows: Floats, frames: Floats, fps: float) -> bool:
+    """Whether rows and frames that are paired at one end stay paired."""
+    period = _period(frames, 1 / fps)
+    return abs(_period(rows, period) / period - 1) <= _DRIFT and np.diff(frames).max(initial=0) <= 1.5 * period

@@ -9,7 +9,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -174,5 +174,5 @@ def with_unique_names(parts: list[Part]) -> list[Part]:
         if are_ids and isinstance(detail, Files):
             detail = Files(detail.members, detail.key, detail.tables_of_episodes, own[0])
         taken.add(name)
-        named.append(Part(name=name, files=part.files, detail=detail))
+        named.append(replace(part, name=name, detail=detail))
     return sorted(named, key=lambda part: natural_key(part.name))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ import platformdirs
 
 from rolloutstore.api import Store, open_store
 from rolloutstore.errors import PathExistsError, SourceError, StorageError, UnsupportedFormatError
+from rolloutstore.format.manifest import read_manifest
 from rolloutstore.ingest.compare import list_again
 from rolloutstore.ingest.convert import convert
 from rolloutstore.ingest.journal import episode_name, part_name
@@ -26,23 +28,23 @@ from rolloutstore.platform import FileLock
 from rolloutstore.workers import Workers
 
 
-def converted(folder: Path) -> Store:
-    """The episodes of the files that `folder` holds now, in natural order, whenever each was converted."""
+def converted(folder: Path, *, may_replace: bool = False) -> Store:
+    """The episodes of the files that `folder` holds now, in natural order, whenever each was converted.
+
+    If episodes have changed since, that is an error, or with `may_replace` the folder is converted anew.
+    """
     causes = []
     for place in (_beside, _in_cache):
         path = place(folder)
-        with _locked(path) as writable, ExitStack() as cleanup:
+        with locked(path) as writable, ExitStack() as cleanup:
             try:
-                lister = Lister(folder, path, cleanup)
-                listing, is_current = _listing(lister)
-                if is_current:
-                    return _in_order(open_store(path), listing)
-                if writable:
-                    print(f"Converting {str(folder)!r} into {str(path)!r}. Later runs reuse it.", flush=True)
-                    options: dict[str, Any] = {} if earlier_runs(path)[1] else {"codec": _codec(listing)}
-                    store = convert(folder, path, **options)
-                    return _in_order(store, listing)
-                causes.append(f"{str(path)!r} is not writable.")
+                listing, is_current = _listing(Lister(folder, path, cleanup))
+                if not is_current and not writable:
+                    causes.append(f"{str(path)!r} is not writable.")
+                    continue
+                if not is_current:
+                    _update(folder, path, listing, may_replace)
+                return _in_order(open_store(path), listing)
             except (PathExistsError, UnsupportedFormatError) as error:
                 causes.append(str(error))
             except SourceError as error:
@@ -53,6 +55,35 @@ def converted(folder: Path) -> Store:
         f"There is no place for the store of {str(folder)!r}. {' '.join(causes)} Set XDG_CACHE_HOME to a writable "
         "folder, or run `rolloutstore convert` yourself and pass the store as root."
     )
+
+
+def _update(folder: Path, path: Path, listing: Listing, may_replace: bool) -> None:
+    """A store is replaced only if this function made it and nobody has changed it, which a note beside it shows."""
+    print(f"Converting {str(folder)!r} into {str(path)!r}. Later runs reuse it.", flush=True)
+    note, is_new = path.with_name(f".{path.name}.made"), not earlier_runs(path)[1]
+    is_ours = is_new or (note.is_file() and note.read_text() == _state(path))
+    options: dict[str, Any] = {"codec": _codec(listing)} if is_new else {}
+    try:
+        convert(folder, path, **options)
+    except SourceError as error:
+        if is_new or not may_replace:
+            raise
+        if not is_ours:
+            raise PathExistsError(
+                f"{str(path)!r} no longer fits the folder, and may hold the only copy of an edit."
+            ) from error
+        fresh = path.with_name(f".{path.name}.new")  # the old store stays until the new one is whole
+        shutil.rmtree(fresh, ignore_errors=True)
+        convert(folder, fresh, codec=_codec(listing))
+        shutil.rmtree(path.rename(fresh / "old"))  # moved first, so that a kill leaves no half of a store
+        fresh.rename(path)
+    if is_ours and may_replace:
+        note.write_text(_state(path))
+
+
+def _state(path: Path) -> str:
+    manifest = read_manifest(path)
+    return f"{manifest.uuid} {manifest.generation}"
 
 
 def _in_order(store: Store, listing: Listing) -> Store:
@@ -78,8 +109,8 @@ def _in_cache(folder: Path) -> Path:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Lets one process convert while the others wait. Yields whether the store can be written."""
+def locked(path: Path) -> Iterator[bool]:
+    """Lets one process make `path` while the others wait. Yields whether it can be written."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_name(f".{path.name}.lock"))

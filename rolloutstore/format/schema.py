@@ -256,7 +256,7 @@ def _common_value(name: str, known: Column, value: Column) -> Column:
 
 
 ELEMENT_NAMES = "names"  # for each column, as the viewer and a LeRobot export show them
-VIDEO_KEYS = "lerobot_videos"  # the cameras that were videos rather than images
+LEROBOT_FEATURES, LEROBOT_STATS = "lerobot_features", "lerobot_stats"  # for each column, as LeRobot recorded them
 _OF_THE_ACTION = re.compile(r"(actions?|rewards?|terminated|truncated|terminals?|dones?|discount|next)([./_].*)?")
 
 
@@ -268,8 +268,7 @@ def belongs_to_the_action(name: str) -> bool:
 def following_renames(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     followed = dict(attrs)
     reused = set(names.values()) - names.keys()  # what the attrs say of these was about a column that is gone
-    if isinstance(labels := attrs.get(ELEMENT_NAMES), Mapping):
-        followed[ELEMENT_NAMES] = {names.get(name, name): own for name, own in labels.items() if name not in reused}
-    if isinstance(videos := attrs.get(VIDEO_KEYS), list) and all(isinstance(name, str) for name in videos):
-        followed[VIDEO_KEYS] = [names.get(name, name) for name in videos if name not in reused]
+    for attr in (ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_STATS):
+        if isinstance(by_name := attrs.get(attr), Mapping):
+            followed[attr] = {names.get(name, name): own for name, own in by_name.items() if name not in reused}
     return followed

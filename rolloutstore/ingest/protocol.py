@@ -61,7 +61,8 @@ class Part:
     """Files of a folder that are read together. Workers, resuming and skipping go by parts.
 
     `name` stays the same as the folder grows. It and `files` are relative to the folder, with `/`. `detail` is
-    anything small that pickles.
+    anything small that pickles. `version` is text that changes whenever the same files would be read otherwise, as
+    after an edit of metadata that many parts share.
 
     >>> from rolloutstore.ingest.protocol import Part
     >>> part = Part(name="run 3", files=("3/states.npy", "3/actions.npy"))
@@ -70,6 +71,7 @@ class Part:
     name: str
     files: tuple[str, ...]
     detail: Any = None
+    version: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class Source:
 
     def fingerprint(self, part: Part) -> str:
         """Changes when one of the part's files does. It reads none of them, so it also changes when they are copied."""
-        digest = hashlib.blake2b(digest_size=8)
+        digest = hashlib.blake2b(part.version.encode(), digest_size=8)
         for path in (file for name in part.files for file in files_under(self.path_of(name))):
             with blaming(path):
                 status = path.stat()

@@ -103,6 +103,23 @@ def edit_info(root, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def edit_feature(root, key, **changes):
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    edit_info(root, features=features | {key: features.get(key, {"names": None}) | changes})
+
+
+def write_depth_video(root, codes, depth_unit="mm", **scale):
+    """In place of a 3.0 folder's camera."""
+    with av.open(str(root / f"videos/{CAMERA}/chunk-000/file-000.mp4"), "w") as file:
+        options = {"x265-params": "lossless=1:keyint=4:log-level=0:pools=1", "preset": "ultrafast"}
+        stream = file.add_stream("libx265", 30, options, width=64, height=64, pix_fmt="gray12le")
+        for plane in codes:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(plane, "gray12le")))
+        file.mux(stream.encode(None))
+    info = {"is_depth_map": True, "depth_unit": depth_unit} | {f"video.{key}": value for key, value in scale.items()}
+    edit_feature(root, CAMERA, shape=[64, 64, 1], info=info)
+
+
 def lerobot(root, lengths=(11, 7, 13), version="v3.0", codec="h264", fps=30, video_fps=None, per_video=(99,), first=0):
     """`codec` may be "JPEG" or "PNG" for images. `per_video` is how many episodes share a file, for each camera."""
     cameras = [CAMERA, "observation.images.wrist"][: len(per_video)]

@@ -2,9 +2,9 @@
 
 import json
 import shutil
+import sys
 from fractions import Fraction
 
-import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,15 +12,20 @@ import pytest
 from robots.robot_data import (
     CAMERA,
     assert_paired,
+    edit_feature,
     edit_info,
     edit_parquet,
+    image_bytes,
     images,
     lerobot,
+    numbers_of,
+    write_depth_video,
     write_parquet,
     write_video,
 )
 
 import rolloutstore as rs
+from rolloutstore.compat import LeRobotDataset
 
 WRIST = "observation.images.wrist"
 DATA, EPISODES = "data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"
@@ -61,8 +66,8 @@ def test_what_the_attrs_say_of_a_column_follows_its_name(src, convert):
     labels = [f"joint {number}" for number in range(width)]
     edit_info(src, features=features | {"action": features["action"] | {"names": labels}})
     store = convert(rename={"action": "command", CAMERA: "top"})
-    assert (store.attrs["names"]["command"], store.attrs["lerobot_videos"]) == (labels, ["top", WRIST])
-    assert store.rename_columns({WRIST: "hand"}).attrs["lerobot_videos"] == ["top", "hand"]
+    assert store.attrs["names"]["command"] == labels
+    assert LeRobotDataset(store.rename_columns({WRIST: "hand"})).meta.video_keys == ["top", "hand"]
 
 
 @pytest.mark.parametrize("first", [1, 45])
@@ -150,15 +155,16 @@ def test_wrong_offsets_are_refused(src, convert, starts):
         convert()
 
 
-def test_trimming_never_closes_a_hole_in_the_rows(src, convert):
-    lerobot(src, version="v2.1")
+@pytest.mark.parametrize("length", [7, 6])
+def test_rows_with_a_hole_are_placed_by_their_timestamps_or_refused(src, convert, length):
+    expected, kept, listing = lerobot(src, version="v2.1"), [0, 1, 2, 4, 5, 6], src / "meta/episodes.jsonl"
     path = src / "data/chunk-000/episode_000001.parquet"
-    write_parquet(path, pq.read_table(path).take([0, 1, 2, 4, 5, 6]))
-    edit = (src / "meta/episodes.jsonl").read_text().replace('"length": 7', '"length": 6')
-    for _ in range(2):
-        with pytest.raises(rs.SourceError, match="holes"):
-            convert(trim=True)
-        (src / "meta/episodes.jsonl").write_text(edit)
+    write_parquet(path, pq.read_table(path).take(kept))
+    listing.write_text(listing.read_text().replace('"length": 7', f'"length": {length}'))
+    assert_paired(convert(), [expected[0], [11 + row for row in kept], expected[2]])
+    edit_parquet(path, timestamp=np.arange(6) / 30)
+    with pytest.raises(rs.SourceError, match="holes"):
+        convert("other", trim=True)
 
 
 @pytest.mark.parametrize("total_episodes", [3, 9])
@@ -166,13 +172,44 @@ def test_rows_missing_from_a_videos_last_episode_move_no_frame(src, convert, tot
     """With more episodes than are listed, the video may go on after them, so its count shows nothing."""
     expected, table = lerobot(src), pq.read_table(src / DATA)
     edit_info(src, total_episodes=total_episodes)
-    write_parquet(src / DATA, table.take([*range(20), *range(22, 31)]))
-    with pytest.raises(rs.SourceError, match=r"13 frames for 11 rows.*holes"):
-        convert()
     write_parquet(src / DATA, table.take([*range(18), *range(20, 31)]))
+    assert_paired(convert("by time"), [*expected[:2], expected[2][2:]])
+    edit_parquet(src / DATA, timestamp=np.concatenate([np.arange(count) / 30 for count in (11, 7, 11)]))
     with pytest.raises(rs.SourceError, match=r"13 frames for 11 rows.*begins at 2.*--trim-start"):
         convert(trim=True)
     assert_paired(convert(trim="start"), [*expected[:2], expected[2][2:]])
+
+
+@pytest.mark.parametrize("total_episodes", [2, 9])
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_rows_at_half_the_videos_rate_get_the_frames_that_they_name(src, convert, version, total_episodes):
+    lerobot(src, [6, 5], version, fps=15)
+    edit_info(src, total_episodes=total_episodes)
+    videos = sorted(src.rglob("*.mp4"))
+    for path, numbers in zip(videos, [range(22)] if version == "v3.0" else [range(12), range(12, 22)], strict=True):
+        write_video(path, numbers, fps=30)
+    shown = [numbers_of(episode[CAMERA][:]) for episode in convert(trim=True)]
+    assert shown == [[0, 2, 4, 6, 8, 10], [12, 14, 16, 18, 20]]
+
+
+def test_rows_at_another_rate_that_name_no_frames_are_never_trimmed(src, convert):
+    lerobot(src, [8], fps=20)
+    write_video(src / VIDEO, range(12), fps=30)
+    with pytest.raises(rs.SourceError, match="12 frames for 8 rows, and their times differ"):
+        convert(trim=True)
+
+
+@pytest.mark.parametrize("episode", [0, 1, 2])
+def test_a_dropped_frame_costs_one_episode(src, convert, episode):
+    """LeRobot's streaming encoder drops a frame when it falls behind, and records the shorter duration."""
+    expected = lerobot(src)
+    write_video(src / VIDEO, [number for number in range(31) if number != expected[episode][3]])
+    bounds = (np.array([0, 11, 18, 31]) - (np.arange(4) > episode)) / 30
+    edit_parquet(src / EPISODES, **{FROM: bounds[:-1], TO: bounds[1:]})
+    with pytest.raises(rs.SourceError, match=f"(?s)episode {episode}.*frames for.*--on-error skip"):
+        convert()
+    with pytest.warns(rs.RolloutStoreWarning, match="skipped"):
+        assert_paired(convert(on_error="skip"), expected[:episode] + expected[episode + 1 :])
 
 
 def test_frames_are_counted_against_the_rows_and_not_the_metadata(src, convert):
@@ -222,7 +259,8 @@ def test_files_that_are_not_whole(src, convert, name, content, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"storage_format": "lance"}, "lance"),
+        ({"storage_format": "vortex"}, "vortex"),
+        ({"storage_format": "lance"}, "none of its data files, frames.lance"),
         ({"codebase_version": "v1.6"}, "v1.6"),
         ({"fps": "30"}, "info.json: its fps must be a positive number"),
         ({"features": ["action"]}, "info.json: its `features` must give each name a dtype"),
@@ -243,21 +281,42 @@ def test_a_task_that_changes_within_an_episode_is_a_column(src, convert):
     assert convert()[0]["task"][:].tolist() == ["reach"] * 5 + ["place"] * 6
 
 
-def test_depth_video_becomes_millimetres(src, convert):
+@pytest.mark.parametrize(("most", "dtype", "unit"), [(5.095, np.uint16, 1), (1.4095, np.float32, 1000)])
+def test_depth_video_becomes_millimetres_unless_it_is_finer(src, convert, most, dtype, unit):
     lerobot(src)
     codes = np.random.default_rng(0).integers(0, 4096, (31, 64, 64), np.uint16)
-    with av.open(str(src / VIDEO), "w") as file:
-        options = {"x265-params": "lossless=1:keyint=4:log-level=0:pools=1", "preset": "ultrafast"}
-        stream = file.add_stream("libx265", 30, options, width=64, height=64, pix_fmt="gray12le")
-        for plane in codes:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(plane, "gray12le")))
-        file.mux(stream.encode(None))
-    features = json.loads((src / "meta/info.json").read_text())["features"]
-    info = {"is_depth_map": True, "video.depth_min": 1.0, "video.depth_max": 5.095, "video.use_log": False}
-    edit_info(src, features=features | {CAMERA: features[CAMERA] | {"info": info}})
-    store = convert()
-    assert store.schema[CAMERA].dtype == np.uint16
-    np.testing.assert_array_equal(np.concatenate([episode[CAMERA][:] for episode in store])[..., 0], codes + 1000)
+    write_depth_video(src, codes, depth_min=1.0, depth_max=most, use_log=False)
+    stored = np.concatenate([episode[CAMERA][:] for episode in convert()])
+    assert stored.dtype == dtype
+    np.testing.assert_allclose(stored[..., 0] * unit, 1000 + codes * (most - 1) / 4.095, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_depth_as_tiff(src, convert, dtype):
+    lerobot(src, codec="PNG")
+    depth = np.random.default_rng(0).uniform(0, 9000, (31, 8, 8)).astype(dtype)
+    edit_parquet(src / DATA, depth=[{"bytes": image_bytes(frame, "TIFF"), "path": "x"} for frame in depth])
+    edit_feature(src, "depth", dtype="image", shape=[8, 8, 1], info={"is_depth_map": True})
+    np.testing.assert_array_equal(np.concatenate([episode["depth"][:] for episode in convert()]), depth, strict=True)
+
+
+def test_changed_metadata_is_noticed_when_converting_again(src, convert):
+    lerobot(src, codec="PNG")
+    convert()
+    edit_info(src, robot_type="other")
+    assert len(convert()) == 3
+    write_parquet(src / "meta/tasks.parquet", {"task_index": [0, 1], "task": ["grasp", "place"]})
+    with pytest.raises(rs.SourceError, match=r"(?s)changed since.*'task' differs"):
+        convert()
+
+
+def test_lance_names_its_extra(src, convert, monkeypatch):
+    lerobot(src)
+    edit_info(src, storage_format="lance")
+    (src / "frames.lance").mkdir()
+    monkeypatch.setitem(sys.modules, "lancedb", None)
+    with pytest.raises(rs.MissingExtraError, match=r"\[lance\]"):
+        convert()
 
 
 def test_workers_give_the_same_store(src, convert):

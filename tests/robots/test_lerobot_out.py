@@ -9,12 +9,25 @@ from fractions import Fraction
 import av
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from camera_data import ONE_THREAD
 from click.testing import CliRunner
 from PIL import Image
-from robots.robot_data import CAMERA, actions, assert_paired, images, lerobot, numbered, numbers_of
+from robots.robot_data import (
+    CAMERA,
+    actions,
+    assert_paired,
+    edit_feature,
+    edit_parquet,
+    images,
+    lerobot,
+    numbered,
+    numbers_of,
+    write_depth_video,
+    write_parquet,
+)
 
 import rolloutstore as rs
 from rolloutstore.cli.main import main
@@ -82,7 +95,14 @@ def test_the_tables_and_statistics(src, convert, tmp_path):
         np.testing.assert_allclose(stats[CAMERA][name], getattr(np, name)(frames, (0, 1, 2))[:, None, None], 1e-6)
     np.testing.assert_allclose(stats["action"]["q90"], np.quantile(actions(range(11, 31)), 0.9, 0), atol=1)
     np.testing.assert_allclose(np.ravel(stats[CAMERA]["q50"]), np.median(frames, (0, 1, 2)), atol=0.01)
-    assert stats["action"]["count"] == [20]
+    assert stats["action"]["count"] == stats[CAMERA]["count"] == [20]
+    for episode, (own, shown) in zip(
+        pd.read_parquet(tmp_path / "export/meta/episodes").to_dict("records"), found, strict=True
+    ):
+        np.testing.assert_allclose(episode["stats/action/std"], np.stack(own["action"]).std(axis=0), 1e-6)
+        mean = [channel[0][0] for channel in episode[f"stats/{CAMERA}/mean"]]
+        np.testing.assert_allclose(mean, shown.mean(axis=(0, 1, 2)) / 255, atol=0.03)
+        assert episode[f"stats/{CAMERA}/count"].tolist() == [len(own)]
 
 
 @pytest.mark.parametrize("alignment", ["obs_first", "action_first"])
@@ -96,7 +116,7 @@ def test_a_recorded_store(tmp_path, alignment):
     with pytest.warns(rs.RolloutStoreWarning, match="a step is lost") if shift else nullcontext():
         rs.export(tmp_path / "store", tmp_path / "export", format="lerobot", fps=10)
     back = rs.convert(tmp_path / "export", tmp_path / "back", progress=False, workers=1)
-    assert_paired(back, [list(range(6 - shift))], "obs.cam")
+    assert_paired(back, [list(range(6 - shift))], "observation.images.cam")
     assert (back[0].meta, back.schema["grid"].shape) == ({"task": "", "seed": 7}, (2, 3))
 
 
@@ -161,3 +181,99 @@ def test_the_dataset_refuses_what_it_cannot_serve(src, convert, tmp_path):
         LeRobotDataset(store)[31]
     with pytest.raises(rs.PathNotFoundError, match="Nothing is downloaded"):
         LeRobotDataset(tmp_path / "lerobot/pusht")
+
+
+def through_an_export(src, tmp_path):
+    """The folder's dataset, and that of an export of its store."""
+    dataset = LeRobotDataset(src)
+    rs.export(src.with_name("src.rollouts"), tmp_path / "export", format="lerobot")
+    return dataset, LeRobotDataset(tmp_path / "export")
+
+
+def test_depth_is_served_in_millimetres_and_stays_depth(src, tmp_path):
+    lerobot(src)
+    codes = np.random.default_rng(0).integers(0, 4096, (31, 64, 64), np.uint16)
+    write_depth_video(src, codes, "m", depth_min=1.0, depth_max=5.095, use_log=False)
+    (src / "meta/stats.json").write_text(json.dumps({CAMERA: {"mean": [[[3.0]]], "count": [31]}}))
+    for dataset in through_an_export(src, tmp_path):
+        dataset.image_transforms = torch.zeros_like
+        np.testing.assert_array_equal(dataset[12][CAMERA], codes[12:13] + np.float32(1000), strict=True)
+        assert dataset.meta.depth_keys == dataset.meta.camera_keys == [CAMERA]
+        stats = dataset.meta.stats[CAMERA]
+        assert (stats["mean"].tolist(), stats["count"].tolist()) == ([[[3000]]], [31])
+        assert 5000 < stats["max"].item() <= 5095
+
+
+def test_messages_subtasks_and_arrays_of_bytes(src, tmp_path):
+    lerobot(src, [4], codec="PNG")
+    message = {"role": "user", "content": "où", "style": None, "camera": None, "tool_calls": ['{"name": "say"}']}
+    touch = np.arange(4 * 48, dtype=np.uint8).reshape(4, 4, 4, 3)
+    cells = pa.array(touch.tolist(), pa.list_(pa.list_(pa.list_(pa.uint8()))))
+    columns = {"language_events": [[], [message], [], []], "subtask_index": [0, 0, 1, -1], "touch": cells}
+    edit_parquet(src / "data/chunk-000/file-000.parquet", **columns)
+    edit_feature(src, "touch", dtype="uint8", shape=[4, 4, 3])
+    write_parquet(src / "meta/subtasks.parquet", {"subtask_index": [0, 1], "subtask": ["reach", "lift"]})
+    for dataset in through_an_export(src, tmp_path):
+        items = dataset.__getitems__(range(4))
+        said = [message | {"tool_calls": [{"name": "say"}]}]
+        assert [item["language_events"] for item in items] == [[], said, [], []]
+        assert [item["subtask"] for item in items] == ["reach", "reach", "lift", ""]
+        assert items[2]["touch"].tolist() == touch[2].tolist()
+        assert dataset.meta.has_language_columns and dataset.meta.camera_keys == [CAMERA]
+
+
+FRAMES, GREY, VECTOR = numbered(range(3)), numbered(range(3))[..., 0], np.ones((3, 2))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"obs": (FRAMES, "observation.image"), "state": (VECTOR, "observation.state"), "actions": (VECTOR, "action")},
+        {
+            "obs": (VECTOR, "observation.state"),
+            "reward": ([0.0] * 3, "next.reward"),
+            "done": ([False] * 3, "next.done"),
+        },
+        {
+            "obs/images/top": (FRAMES.transpose(0, 3, 1, 2), "observation.images.top"),
+            "obs/qpos": (VECTOR, "observation.state"),
+            "obs/qvel": (VECTOR, "observation.qvel"),
+            "obs/depth": (GREY.astype(np.uint16), "obs.depth"),
+            "obs/note": (["a"] * 3, "obs.note"),
+        },
+        {
+            "camera/image_raw": (GREY, "observation.images.camera.image_raw"),
+            "joint_states/position": (VECTOR, "observation.state"),
+            "leader/joint_states/position": (VECTOR, "leader.joint_states.position"),
+            "age/camera/image_raw": ([0.0] * 3, "age.camera.image_raw"),
+            "time": ([0.0] * 3, "time"),
+        },
+        {
+            "observation.top": (FRAMES, "observation.top"),
+            "observation.state": (VECTOR, "observation.state"),
+            "qpos": (VECTOR, "qpos"),
+        },
+    ],
+)
+def test_other_names_become_lerobots(tmp_path, names):
+    with rs.Writer(tmp_path / "store", attrs={"fps": 10}) as writer:
+        writer.add({name: rows for name, (rows, _) in names.items()})
+    rs.export(tmp_path / "store", tmp_path / "export", format="lerobot")
+    for dataset in map(LeRobotDataset, (tmp_path / "store", tmp_path / "export")):
+        assert list(dataset.features)[:-5] == [key for _, key in names.values()]
+        for key in dataset.meta.camera_keys:
+            assert numbers_of([dataset[2][key].permute(1, 2, 0) * 255]) == [2] and len(dataset[2][key]) == 3
+
+
+def test_the_parts_of_an_action_are_joined_and_the_future_is_left_out(tmp_path):
+    with rs.Writer(tmp_path / "store", attrs={"fps": 10, "names": {"action/move": ["x", "y"]}}) as writer:
+        points = [np.ones((count, 3)) for count in (1, 2, 3)]
+        columns = {"obs": FRAMES, "next_obs": FRAMES, "points": points}
+        writer.add(columns | {"action/move": actions(range(3)), "action/grip": [True, False, True]})
+    with pytest.warns(rs.RolloutStoreWarning) as caught:
+        rs.export(tmp_path / "store", tmp_path / "export", format="lerobot")
+    assert [str(each.message).split(":")[0] for each in caught] == ["'next_obs' is left out", "'points' is left out"]
+    for dataset in map(LeRobotDataset, (tmp_path / "store", tmp_path / "export")):
+        assert list(dataset.features)[:-5] == ["observation.image", "action"]
+        assert dataset[2]["action"].tolist() == [2, -2, 1]
+        assert dataset.meta.names["action"] == ["action/move/x", "action/move/y", "action/grip"]
