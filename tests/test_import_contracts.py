@@ -13,6 +13,7 @@ BREAKS = {
     "No package imports in a circle": ("rolloutstore/format/schema.py", "rolloutstore.format.manifest"),
     "Code that reads imports no code that writes": ("rolloutstore/sampling/source.py", "rolloutstore.writing.staging"),
     "Only these import torch": ("rolloutstore/sampling/windows.py", "torch"),
+    "Only its reader imports LeRobot": ("rolloutstore/compat/lerobot.py", "lerobot"),
     "Reading a source guesses nothing": ("converters/read/cuts.py", "converters.guess"),
 }
 
