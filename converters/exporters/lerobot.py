@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from rolloutstore.format.storage import slices
 from rolloutstore.robots.features import ACTION, OBSERVATION
 from rolloutstore.robots.meta import episode_table, write_json, write_meta
 from rolloutstore.robots.recorded import COUNTERS, EPISODE_COLUMNS, EXPORT_NOTE, TASK, is_camera, is_depth
-from rolloutstore.robots.stats import FeatureStats, dataset_stats, episode_stats
+from rolloutstore.robots.stats import dataset_stats, episode_stats
 from rolloutstore.robots.view import StoreView
 
 from .lerobot_cameras import CHUNK_FILES, IMAGE, VIDEO_MB, VIDEO_PATH, VideoFiles, as_exported, image_cells, numbered
@@ -30,9 +31,9 @@ _RENAME = "Change the name with rename_columns, or name the columns to export."
 
 
 def write(export: Export, path: Path) -> None:
-    view = StoreView(export.store, export.columns, fps=export.fps, renumber=True)
+    view = _view(export)
     _check(export, view)
-    stats = _fit_for_edits(view, dataset_stats(view))
+    stats = dataset_stats(view)
     for key in [key for key, feature in view.features.items() if is_camera(feature)]:
         as_exported(view, key, stats[key])
         if view.features[key]["dtype"] == "image" and not is_depth(view.features[key]):
@@ -47,7 +48,7 @@ def write(export: Export, path: Path) -> None:
             row: dict[str, Any] = data.add(_tables(view, position, export))
             for files in videos.values():
                 row |= files.add(position)
-            for key, own in _fit_for_edits(view, episode_stats(view, position)).items():
+            for key, own in episode_stats(view, position).items():
                 row |= {f"stats/{key}/{name}": values.tolist() for name, values in own.items()}
             for key, value in (row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}).items():
                 columns[key].append(value)
@@ -66,9 +67,12 @@ def write(export: Export, path: Path) -> None:
     write_json(path / EXPORT_NOTE, {"attrs": export.store.attrs})
 
 
-def _fit_for_edits(view: StoreView, stats: Mapping[str, FeatureStats]) -> dict[str, FeatureStats]:
-    """LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on other statistics."""
-    return {key: own for key, own in stats.items() if "image" not in key or is_camera(view.features[key])}
+def _view(export: Export) -> StoreView:
+    """LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on any other."""
+    view = partial(StoreView, export.store, export.columns, fps=export.fps, renumber=True)
+    plain = view()
+    misleading = [key for key, feature in plain.features.items() if "image" in key and not is_camera(feature)]
+    return view(rename={plain.columns[key][0]: key.replace("image", "img") for key in misleading})
 
 
 def _check(export: Export, view: StoreView) -> None:

@@ -245,7 +245,7 @@ FRAMES, GREY, VECTOR = numbered(range(3)), numbered(range(3))[..., 0], np.ones((
             "camera/image_raw": (GREY, "observation.images.camera.image_raw"),
             "joint_states/position": (VECTOR, "observation.state"),
             "leader/joint_states/position": (VECTOR, "leader.joint_states.position"),
-            "age/camera/image_raw": ([0.0] * 3, "age.camera.image_raw"),
+            "age/joint_states": ([0.0] * 3, "age.joint_states"),
             "time": ([0.0] * 3, "time"),
         },
         {
@@ -263,6 +263,14 @@ def test_other_names_become_lerobots(tmp_path, names):
         assert list(dataset.features)[:-5] == [key for _, key in names.values()]
         for key in dataset.meta.camera_keys:
             assert numbers_of([dataset[2][key].permute(1, 2, 0) * 255]) == [2] and len(dataset[2][key]) == 3
+
+
+def test_only_cameras_are_exported_with_image_in_their_names(tmp_path):
+    with rs.Writer(tmp_path / "store", attrs={"fps": 10}) as writer:
+        writer.add({"image": FRAMES, "age/image": [0.0, 0.1, 0.2]})
+    rs.export(tmp_path / "store", tmp_path / "export", format="lerobot")
+    stats = json.loads((tmp_path / "export/meta/stats.json").read_text())
+    assert (list(stats)[:2], stats["age.img"]["max"]) == (["observation.images.image", "age.img"], [0.2])
 
 
 def test_the_parts_of_an_action_are_joined_and_the_future_is_left_out(tmp_path):
