@@ -18,6 +18,7 @@ MODELS = {
     "lerobot_policy": ["camera policy"],
     "meta_imitation": ["imitation"],
     "offline_transitions": ["action values"],
+    "pi0_pipeline": ["prompted policy"],
     "recurrent_replay": ["Q-learning"],
     "state_pool": ["editor", "critic"],
     "world_model": ["next frame"],
