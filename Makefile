@@ -30,16 +30,12 @@ fuzz:
 check-arm check-windows: .venv/installed-dev
 	$(BIN)/python checks/other_platform.py $(@:check-%=%)
 
-# Each peer gets a venv of its own. torchcodec also needs FFmpeg's shared libraries, version 4 to 8.
-check-lerobot check-rlds: check-%: .venv/peer-%/installed
-	.venv/peer-$*/bin/pytest -q checks/test_$*.py
+check-lerobot: $(CAMERA_PEERS)/installed
+	$(CAMERA_PEERS)/bin/pip check
+	LD_LIBRARY_PATH=$(abspath $(CAMERA_PEERS))/ffmpeg/lib $(CAMERA_PEERS)/bin/pytest -q checks/test_lerobot*.py $(ARGS)
 
-.venv/peer-lerobot/installed: $(BUILD_INPUTS)
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[video]' pytest torch==2.13.0 'datasets>=4,<5' 'pandas<3' accelerate \
-		jsonlines draccus deepdiff termcolor einops pyserial gymnasium opencv-python-headless
-	$(@D)/bin/pip install --quiet --no-deps lerobot==0.4.4 torchcodec==0.13.0 torchvision==0.28.0
-	touch $@
+check-rlds: .venv/peer-rlds/installed
+	.venv/peer-rlds/bin/pytest -q checks/test_rlds.py
 
 .venv/peer-rlds/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
@@ -60,7 +56,7 @@ $(CAMERA_PEERS)/bin/python:
 
 # Later builds of torchcodec need CUDA.
 $(CAMERA_PEERS)/installed: $(CAMERA_PEERS)/bin/python $(BUILD_INPUTS)
-	$< -m pip install --quiet --editable '.[video]' pytest 'lerobot[dataset,lancedb-convert]==0.7.1' \
+	$< -m pip install --quiet --editable '.[video]' pytest 'lerobot[training,lancedb-convert]==0.7.1' \
 		torch==2.13.0 torchvision==0.28.0 torchcodec==0.13.0
 	touch $@
 
