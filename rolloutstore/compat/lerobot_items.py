@@ -1,6 +1,7 @@
 """LeRobot's items, for the dataset class and for the trainer's reader alike."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.indices import Indices
@@ -22,6 +24,29 @@ Item = dict[str, Any]
 _MOST_THREADS = 8
 # A thread reads this much at a time. The allocator reuses such blocks, where a batch's would be fresh pages each time.
 _TASK_BYTES = 1 << 22
+
+
+class _OfABatch(dict[str, Any]):
+    """An item, with a type by which torch's default collate function finds `_collate`."""
+
+
+def _collate(items: Sequence[Item], **_: Any) -> dict[str, Any]:
+    return {key: _stacked([item[key] for item in items]) for key in items[0]}
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """Frames that still lie as they were read are a batch already. Copying them takes longer than reading them did."""
+    first = rows[0]
+    are_frames = isinstance(first, torch.Tensor) and first.ndim >= 3
+    # A worker's batch has to be copied anyway, into shared memory.
+    if are_frames and not get_worker_info() and first.untyped_storage().nbytes() == len(rows) * first.nbytes:
+        batch = first.new_empty(0).set_(first.untyped_storage()).view(len(rows), *first.shape)
+        if all(row.dtype == own.dtype and row.is_set_to(own) for row, own in zip(rows, batch, strict=True)):
+            return batch
+    return default_collate(rows)
+
+
+default_collate_fn_map[_OfABatch] = _collate
 
 
 class Items:
@@ -82,39 +107,43 @@ class Items:
                 batch[key] = _values(rows.reshape(*own.shape, *rows.shape[1:]), feature["dtype"])
             else:  # LeRobot drops the time axis of a single frame, but only for videos
                 cameras[key] = own.reshape(-1) if feature["dtype"] == "video" and own[0].size == 1 else own
-        batch |= self._cameras(cameras, episodes)
+        batch |= {key: self._camera(key, episodes, own) for key, own in cameras.items()}
         batch |= {f"{key}_padding_mask": torch.from_numpy(view.has(key, episodes)) for key in view.masked}
         batch[TASK] = [view.tasks[index] for index in view.rows("task_index", episodes, steps).tolist()]
-        items = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        kind = _OfABatch if len(frames) > 1 else dict  # JAX's trees take only a plain dict apart
+        items: list[Item] = [kind(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
         if transform is not None:  # in LeRobot's order, so that a random transform makes the same draws
             colours = [key for key in cameras if not is_depth(view.features[key])]
             for item in items:
                 item |= {key: transform(item[key]) for key in colours}
         return items
 
-    def _cameras(self, steps: Mapping[str, Indices], episodes: Indices) -> dict[str, list[torch.Tensor]]:
+    def _camera(self, key: str, episodes: Indices, steps: Indices) -> torch.Tensor:
         """A DataLoader's worker has other workers beside it. Without workers, threads share the batch."""
-        threads, tasks = 1 if get_worker_info() else min(usable_cores(), _MOST_THREADS), []
-        for key, own in steps.items():
-            size = own.size * int(np.prod(self.view.features[key]["shape"]))
-            parts = np.array_split(np.arange(len(own)), min(len(own), threads * (size // threads // _TASK_BYTES + 1)))
-            tasks += [(key, episodes[part], own[part]) for part in parts]
-        if threads > 1 and len(tasks) > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                results = list(pool.map(lambda task: self._frames(*task), tasks))
-        else:
-            results = [self._frames(*task) for task in tasks]
-        batch: dict[str, list[torch.Tensor]] = {key: [] for key in steps}
-        for (key, _, _), frames in zip(tasks, results, strict=True):
-            batch[key] += torch.from_numpy(frames).unbind()
-        return batch
+        feature, threads = self.view.features[key], 1 if get_worker_info() else min(usable_cores(), _MOST_THREADS)
+        if threads == 1 or len(steps) == 1:
+            return torch.from_numpy(self._frames(key, episodes, steps))
+        rounds = steps.size * math.prod(feature["shape"]) // threads // _TASK_BYTES + 1
+        parts = np.array_split(np.arange(len(steps)), min(len(steps), threads * rounds))
+        out = np.empty((*steps.shape, *self.view.frame_shape(key)), np.uint8 if self._is_uint8(key) else np.float32)
+
+        def fill(part: Indices) -> None:
+            out[part[0] : part[-1] + 1] = self._frames(key, episodes[part], steps[part])
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, parts))
+        return torch.from_numpy(out)
+
+    def _is_uint8(self, key: str) -> bool:
+        feature = self.view.features[key]
+        return self._return_uint8 and feature["dtype"] == "video" and not is_depth(feature)
 
     def _frames(self, key: str, episodes: Indices, steps: Indices) -> NDArray[Any]:
         feature = self.view.features[key]
         frames = self.view.frames(key, episodes.repeat(steps[0].size), steps.reshape(-1))
         frames, is_video = frames.reshape(*steps.shape, *frames.shape[1:]), feature["dtype"] == "video"
         if not is_depth(feature):
-            return frames if is_video and self._return_uint8 else np.divide(frames, np.float32(255))
+            return frames if self._is_uint8(key) else np.divide(frames, np.float32(255))
         if is_video and frames.dtype == np.uint16:
             return _as_lerobot_decodes(DepthScale.of(feature), self._depth_unit).take(frames)
         depth: NDArray[Any] = in_unit(frames.astype(np.float32), self.view.unit_of(key), self._depth_unit)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.indices import Flags, Floats, Indices
-from rolloutstore.robots.features import ACTION, OBSERVATION, counter, depth_info, sides_of
+from rolloutstore.robots.features import ACTION, OBSERVATION, counter, depth_info
 from rolloutstore.robots.recorded import COUNTERS, LANGUAGE, Feature, element_names, in_unit, is_camera, is_depth
 from rolloutstore.robots.view import StoreView, View
 
@@ -78,13 +78,17 @@ class MixedView(View):
         return out[:, 0] if shape == (1,) else out
 
     def frames(self, key: str, episodes: Indices, steps: Indices, *, cached: bool = True) -> NDArray[Any]:
-        (height, width, channels), has_depth = self.features[key]["shape"], is_depth(self.features[key])
+        (channels, height, width), has_depth = self.frame_shape(key), is_depth(self.features[key])
         out = np.zeros((len(steps), channels, height, width), np.float32 if has_depth else np.uint8)
         for source, own, positions in self._by_source(key, episodes):
             view = self._sources[source]
             frames = view.frames(key, positions, steps[own], cached=cached, size=(height, width))
             out[own] = in_unit(frames, view.unit_of(key), self.unit_of(key)) if has_depth else frames
         return out
+
+    def frame_shape(self, key: str) -> tuple[int, int, int]:
+        height, width, channels = self.features[key]["shape"]
+        return channels, height, width
 
     def unit_of(self, key: str) -> str | None:
         return "mm"
@@ -180,7 +184,7 @@ def _kind(feature: Feature) -> str:
 
 
 def _common_camera(key: str, sources: Mapping[str, StoreView]) -> Feature:
-    height, width, _ = np.max([sides_of(view.store.schema[view.columns[key][0]]) for view in sources.values()], axis=0)
+    _, height, width = np.max([view.frame_shape(key) for view in sources.values()], axis=0)
     names = ["height", "width", "channels"]
     if not is_depth(next(iter(sources.values())).features[key]):
         return {"dtype": "video", "shape": (int(height), int(width), 3), "names": names}

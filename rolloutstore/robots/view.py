@@ -78,6 +78,10 @@ class View(ABC):
         """As `rows`, but [frames, channels, height, width] of a camera: uint8, or depth in its `unit_of`."""
 
     @abstractmethod
+    def frame_shape(self, key: str) -> tuple[int, int, int]:
+        """The channels, height and width of a camera's `frames`."""
+
+    @abstractmethod
     def unit_of(self, key: str) -> str | None: ...
 
     @abstractmethod
@@ -209,7 +213,12 @@ class StoreView(View):
                 conversion, (height, width) = conversion._replace(rendering=framing.rendering(None)), size
             rows = np.empty((len(steps), channels, height, width), view.column.dtype)
             view.gather(view.locate(episodes, steps), 1, rows, conversion)
-        return rows if channels in feature["shape"] else rows.repeat(3, axis=1)
+        return rows if channels == self.frame_shape(key)[0] else rows.repeat(3, axis=1)
+
+    def frame_shape(self, key: str) -> tuple[int, int, int]:
+        """Grey frames get three channels, unless LeRobot recorded them with one."""
+        height, width, channels = sides_of(self.store.schema[self.columns[key][0]])
+        return channels if channels in self.features[key]["shape"] else 3, height, width
 
     def unit_of(self, key: str) -> str | None:
         feature = self.features[key]

@@ -108,6 +108,18 @@ def test_episodes_and_tasks_keep_their_numbers_until_they_are_ambiguous(src, con
     assert [texts[int(edited[row]["task_index"])] for row in (0, 11, 18)] == ["grasp", "place", "reach"]
 
 
+@pytest.mark.parametrize("change", ["none", "reversed", "repeated", "fewer", "replaced", "in place", "turned"])
+def test_a_collated_batch_has_the_items_as_they_are_then(src, change):
+    lerobot(src, codec="PNG")
+    items = LeRobotDataset(src).__getitems__([3, 20, 7])
+    items = {"reversed": items[::-1], "repeated": [items[0]] * 3, "fewer": items[:2]}.get(change, items)
+    edits = {"replaced": torch.neg, "in place": torch.neg_, "turned": lambda frame: frame.mT}
+    items[1][CAMERA] = edits.get(change, lambda frame: frame)(items[1][CAMERA])
+    batch = torch.utils.data.default_collate(items)
+    assert torch.equal(batch[CAMERA], torch.stack([item[CAMERA] for item in items]))
+    assert (batch[CAMERA].data_ptr() == items[0][CAMERA].data_ptr()) == (change in ("none", "in place"))
+
+
 @pytest.fixture
 def mix(tmp_path):
     """Writes a mixture of a LeRobot folder of 31 frames, and a store of 12 with another camera and a wider action."""
