@@ -56,7 +56,7 @@ $(CAMERA_PEERS)/bin/python:
 
 # Later builds of torchcodec need CUDA.
 $(CAMERA_PEERS)/installed: $(CAMERA_PEERS)/bin/python $(BUILD_INPUTS)
-	$< -m pip install --quiet --editable '.[video]' pytest 'lerobot[training,lancedb-convert]==0.7.1' \
+	$< -m pip install --quiet --editable '.[video,remote]' pytest 'lerobot[training,lancedb-convert]==0.7.1' \
 		torch==2.13.0 torchvision==0.28.0 torchcodec==0.13.0
 	touch $@
 

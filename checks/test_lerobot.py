@@ -23,6 +23,7 @@ from lerobot_data import (  # isort: skip  it turns lookups off before LeRobot i
     through_the_reader,
 )
 from lerobot.datasets import dataset_tools
+from remote_data import serving
 from robots.robot_data import CAMERA, assert_paired, lerobot, numbered, numbers_of, write_video
 from torchvision.transforms import v2
 
@@ -83,6 +84,11 @@ def test_the_reader_gives_lerobots_items(recorded, store, options):
         assert (ours.episodes, ours.num_episodes) == (theirs.episodes, theirs.num_episodes)
         assert ours.meta.tools == theirs.meta.tools
         assert dict(ours.absolute_to_relative_idx or {}) == (theirs.absolute_to_relative_idx or {})
+
+
+def test_a_store_on_the_web_gives_lerobots_items(recorded, store):
+    with serving(store.path.parent) as server:
+        assert_same_items(stock(f"{server.url}/{store.path.name}", **OPTIONS[2]), stock(recorded, **OPTIONS[2]))
 
 
 def test_random_transforms_make_the_same_draws(recorded):

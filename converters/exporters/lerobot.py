@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.exporting import Export
 from rolloutstore.format.storage import slices
-from rolloutstore.robots.features import ACTION, OBSERVATION
 from rolloutstore.robots.meta import episode_table, write_json, write_meta
 from rolloutstore.robots.recorded import COUNTERS, EPISODE_COLUMNS, EXPORT_NOTE, TASK, is_camera, is_depth
 from rolloutstore.robots.stats import dataset_stats, episode_stats
@@ -92,13 +91,11 @@ def _check(export: Export, view: StoreView) -> None:
             export.warn(f"LeRobot has no final or history rows, so those of {name!r} are left out.")
     for text in view.omissions():
         export.warn(text)
-    for text in view.renames():
+    for text in (*view.renames(), *view.lacks()):
         export.hint(text)
     if view.shift:
         export.warn("The store is action_first, so each action moves to the frame before it, and a step is lost.")
-    if view.task_source is None or "" in view.tasks.values():
-        export.hint(f"There is no text named {TASK!r} for some or all episodes, so their task is ''.")
-    elif view.task_source != TASK:
+    if view.task_source not in (None, TASK):
         export.hint(f"The tasks are those of {view.task_source!r}.")
     if TASK in export.columns and view.task_source != TASK:
         raise SchemaError(f"LeRobot's {TASK!r} is text, and this column is not. {_RENAME}")
@@ -107,10 +104,6 @@ def _check(export: Export, view: StoreView) -> None:
         raise SchemaError(f"LeRobot's own counters would replace {', '.join(map(repr, own))}. {_RENAME}")
     for name in filter(EPISODE_COLUMNS.fullmatch, view.values.column_names):
         raise SchemaError(f"LeRobot uses the name of the per-episode value {name!r}. Change it with rename_columns.")
-    if ACTION not in view.columns or not any(key.startswith(OBSERVATION) for key in view.columns):
-        export.hint(
-            "LeRobot's policies look for 'action' and 'observation.*'. rename_columns gives a store such names."
-        )
 
 
 def _tables(view: StoreView, position: int, export: Export) -> Iterator[pa.Table]:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.request import url2pathname
 
 import msgspec
 import numpy as np
@@ -46,13 +48,14 @@ def open_view(root: Root, storage_options: Mapping[str, Any] | None = None) -> V
 
 def _place(root: str | os.PathLike[str], start: Path) -> Path | str:
     """A relative path that does not exist is a repo_id, which LeRobot keeps under HF_LEROBOT_HOME."""
-    given = os.fspath(root)
-    given = given[len("file://") :] if given.lower().startswith("file://") else given
+    given = re.sub(r"^file://(localhost(?=/))?", "", os.fspath(root), flags=re.IGNORECASE)
     if is_url(given):
         return root if isinstance(root, str) else given
+    # A path may have been put behind file:// as it is, or have been escaped as by Path.as_uri().
+    names = [given] if given == os.fspath(root) else [given, url2pathname(given)]
     hub = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     home = Path(os.environ.get("HF_LEROBOT_HOME") or Path(hub, "lerobot")).expanduser()
-    paths = dict.fromkeys((folder / Path(given).expanduser()).resolve() for folder in (start, home))
+    paths = dict.fromkeys((folder / Path(name).expanduser()).resolve() for folder in (start, home) for name in names)
     for path in filter(Path.exists, paths):
         return path
     raise PathNotFoundError(

@@ -13,13 +13,14 @@ import rolloutstore
 from rolloutstore.compat.cached import locked
 from rolloutstore.compat.lerobot_items import Item, Items
 from rolloutstore.compat.lerobot_roots import open_view
-from rolloutstore.errors import ArgumentError, PathNotFoundError, SchemaError, UnknownEpisodeError
+from rolloutstore.errors import ArgumentError, SchemaError, UnknownEpisodeError
 from rolloutstore.lerobot import STORAGE_FORMAT
 from rolloutstore.messages import counted, inform
 from rolloutstore.robots.features import ACTION
 from rolloutstore.robots.meta import episode_table, write_meta
 from rolloutstore.robots.stats import dataset_stats
 from rolloutstore.robots.view import View
+from rolloutstore.urls import BUCKETS
 from rolloutstore.writing.staging import new_path
 
 # The view that the last folder describes. Opening its root again might find a store that has changed meanwhile.
@@ -35,8 +36,24 @@ def localize_root(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Path:
+    """Returns a folder in the cache, with a `meta/` that describes the root."""
+    try:
+        view = _open(str(root), revision, token, storage_options)
+        folder = _describe(view)
+    except (FileNotFoundError, ImportError) as error:
+        # After these LeRobot asks its reader of Lance, whose error would hide ours. A bucket may really hold Lance.
+        if str(root).lower().startswith((*(f"{scheme}://" for scheme in BUCKETS), "hf://")):
+            raise
+        raise ArgumentError(str(error)) from error
+    if folder not in _described and (notes := view.notes()):
+        inform("\n".join(notes))
+    _described.clear()
+    _described[folder] = view
+    return folder
+
+
+def _describe(view: View) -> Path:
     """The folder is named by all that it describes, so it is never stale, and never changes under another run."""
-    view = _open(str(root), revision, token, storage_options)
     state = repr((rolloutstore.__version__, view.state())).encode(errors="backslashreplace")
     folder = platformdirs.user_cache_path("rolloutstore") / "lerobot" / hashlib.sha256(state).hexdigest()[:24]
     with locked(folder):  # one rank takes the statistics while the others wait
@@ -44,10 +61,6 @@ def localize_root(
             with new_path(folder) as partial:
                 storage = {"storage_format": STORAGE_FORMAT}
                 write_meta(view, partial, episode_table(view), dataset_stats(view), storage)
-    if folder not in _described and (notes := view.notes()):
-        inform("\n".join(notes))
-    _described.clear()
-    _described[folder] = view
     return folder
 
 
@@ -56,12 +69,7 @@ def _open(root: str, revision: str | None, token: str | bool | None, options: Ma
         if revision:
             raise ArgumentError("Put the revision into the root, as in hf://datasets/OWNER/NAME@REVISION.")
         options = options if token is None else {"token": token, **(options or {})}
-    try:
-        view = open_view(root, options)
-    except PathNotFoundError as error:
-        if root.startswith("file://"):  # after a FileNotFoundError, LeRobot would ask its other readers
-            raise ArgumentError(str(error)) from None
-        raise
+    view = open_view(root, options)
     for name in view.lacking_actions():
         raise SchemaError(
             f"LeRobot's policies learn {ACTION!r}, which {name} lacks. Name the column that holds the commands with "

@@ -127,7 +127,7 @@ class MixedView(View):
             notes.append(f"{name}: {count / frames.sum():.1%} of the frames, in the episodes from {first} on.")
             others = [f"{key!r} is left out: another source lacks it." for key in view.features.keys() - self.features]
             notes += [f"  {note}" for note in (*view.renames(), *view.omissions(), *sorted(others))]
-        return notes + super().notes()
+        return notes + self.lacks()
 
     def episode_order(self) -> Indices:
         """The sources take turns, or a task that they share would be held out from the last source alone."""

@@ -18,7 +18,15 @@ from rolloutstore.format.schema import ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.source import Conversion, Operation
-from rolloutstore.robots.features import ACTION, columns_by_key, counter, described, sides_of, unit_by_dtype
+from rolloutstore.robots.features import (
+    ACTION,
+    OBSERVATION,
+    columns_by_key,
+    counter,
+    described,
+    sides_of,
+    unit_by_dtype,
+)
 from rolloutstore.robots.recorded import (
     COUNTERS,
     STATS_FRAMES,
@@ -96,11 +104,20 @@ class View(ABC):
     def lacking_actions(self) -> list[str]:
         """The stores in which no column was found for `action`, each with the columns that it has."""
 
+    @abstractmethod
     def notes(self) -> list[str]:
         """What a user should know of how the columns became features."""
-        return (
-            [] if self.rate else ["No frame rate is known, so a step counts as a second. Use store.set_attrs(fps=...)."]
-        )
+
+    def lacks(self) -> list[str]:
+        """What LeRobot expects of a dataset, and does not find."""
+        notes = []
+        if not self.rate:
+            notes.append("No frame rate is known, so a step counts as a second. Use store.set_attrs(fps=...).")
+        if "" in self.tasks.values():
+            notes.append(f"There is no text named {TASK!r} for some or all episodes, so their task is ''.")
+        if ACTION not in self.features or not any(key.startswith(OBSERVATION) for key in self.features):
+            notes.append("LeRobot's policies look for 'action' and 'observation.*'. rename_columns gives such names.")
+        return notes
 
     def has(self, key: str, episodes: Indices) -> Flags:
         """Whether each episode has the feature."""
@@ -166,14 +183,16 @@ class StoreView(View):
         for key, names in self.columns.items():
             columns, own = {name: self.store.schema[name] for name in names}, recorded.get(names[0], {})
             features[key] = described(key, columns, self._by_column(ELEMENT_NAMES), own)
-            if not own and is_camera(features[key]) and self._is_stored_as_video(names[0]):
+            if not own and is_camera(features[key]) and self._is_video(names[0]):
                 features[key]["dtype"] = "video"
         features |= {key: recorded.get(key, {}) | counter(key) for key in COUNTERS}
         ranks = {name: rank for rank, name in enumerate(recorded)}
         order = sorted(features, key=lambda key: ranks.get(self.columns.get(key, [key])[0], len(ranks)))
         return {key: features[key] for key in order}
 
-    def _is_stored_as_video(self, name: str) -> bool:
+    def _is_video(self, name: str) -> bool:
+        if name in self._attrs.get("lerobot_videos", ()):  # all that stores of version 0.1 keep of the features
+            return True
         locations = (entry.columns[name] for entry in self.snapshot.entries if name in entry.columns)
         return any(encoding_of(location).codec.name == "video" for location in locations)
 
@@ -281,14 +300,18 @@ class StoreView(View):
         return [] if is_fine else [f"{self.store.path.name!r}, with {', '.join(map(repr, self.store.schema))},"]
 
     def notes(self) -> list[str]:
-        return [*self.renames(), *self.omissions(), *super().notes()]
+        return [*self.renames(), *self.omissions(), *self.lacks()]
 
     def renames(self) -> list[str]:
         changed = {key: " + ".join(map(repr, names)) for key, names in self.columns.items() if names != [key]}
         return [f"{names} is called {key!r} in LeRobot." for key, names in changed.items()]
 
     def omissions(self) -> list[str]:
-        return [f"{name!r} is left out: {why}." for name, why in self.left_out.items()]
+        left_out = dict(self.left_out)
+        if self._has_folder:  # its conversion said so only once
+            absent = (key for key in self._by_column(LEROBOT_FEATURES) if key not in (*self.store.schema, *COUNTERS))
+            left_out |= dict.fromkeys(absent, "the folder lists it, and has no data for it")
+        return [f"{name!r} is left out: {why}." for name, why in left_out.items()]
 
 
 def _can_number(numbers: Indices) -> bool:

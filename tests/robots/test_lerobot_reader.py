@@ -3,6 +3,7 @@
 import importlib
 import json
 import pickle
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from remote_data import serving
 from robots.robot_data import CAMERA, actions, lerobot, numbered, numbers_of
 
 import rolloutstore as rs
@@ -149,6 +151,33 @@ def test_a_wrong_root_is_not_passed_on_to_other_readers(hook, tmp_path):
     for root in (tmp_path, tmp_path / "typo"):
         with pytest.raises(rs.ArgumentError, match="Nothing is downloaded"):
             opened(hook, root)
+
+
+def test_a_store_on_the_web_is_read_and_followed(hook, tmp_path):
+    write_store(tmp_path / "store", fps=10)
+    with serving(tmp_path) as server:
+        for frames in (7, 12):
+            folder = hook.localize_root("me/arm", f"{server.url}/store")
+            reader = pickle.loads(pickle.dumps(hook.DATASET_READER(meta=SimpleNamespace(root=folder))))
+            assert (reader.num_frames, reader.get_item(5)["action"][0]) == (frames, 2)
+            write_store(tmp_path / "store", [5])
+        with pytest.raises(rs.ArgumentError, match="typo"):
+            hook.localize_root("me/arm", f"{server.url}/typo")
+
+
+def test_a_path_may_be_escaped_or_not(hook, tmp_path):
+    path = write_store(tmp_path / "my störe").path
+    roots = (f"file://{path}", path.as_uri(), f"file://localhost{path}")
+    assert len({hook.localize_root("me/arm", root) for root in roots}) == 1
+
+
+def test_every_run_says_what_a_policy_will_not_get(hook, src, tmp_path, caplog):
+    lerobot(src, per_video=(9, 9))
+    shutil.rmtree(src / f"videos/{CAMERA}")
+    with pytest.warns(rs.RolloutStoreWarning, match="none of its video files"):
+        rs.convert(src, f"{src}.rollouts", progress=False)
+    opened(hook, src), opened(hook, write_store(tmp_path / "store").path)
+    assert f"{CAMERA!r} is left out" in caplog.text and "their task is ''" in caplog.text
 
 
 def test_a_plain_path_is_refused_before_lerobot_downloads_into_it(readers, monkeypatch):

@@ -108,6 +108,13 @@ def test_episodes_and_tasks_keep_their_numbers_until_they_are_ambiguous(src, con
     assert [texts[int(edited[row]["task_index"])] for row in (0, 11, 18)] == ["grasp", "place", "reach"]
 
 
+def test_a_store_that_only_lists_its_videos_serves_them_as_videos(tmp_path):
+    with rs.Writer(tmp_path / "store", attrs={"fps": 10, "lerobot_videos": [CAMERA]}) as writer:
+        writer.add({CAMERA: numbered([0, 1]), WRIST: numbered([0, 1])})
+    item = LeRobotDataset(tmp_path / "store", {CAMERA: [0], WRIST: [0]})[1]
+    assert (item[CAMERA].shape, item[WRIST].shape) == ((3, 64, 64), (1, 3, 64, 64))
+
+
 @pytest.mark.parametrize("change", ["none", "reversed", "repeated", "fewer", "replaced", "in place", "turned"])
 def test_a_collated_batch_has_the_items_as_they_are_then(src, change):
     lerobot(src, codec="PNG")
