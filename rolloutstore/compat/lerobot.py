@@ -77,6 +77,8 @@ class LeRobotDatasetMetadata:
     >>> meta = LeRobotDatasetMetadata("car.rollouts")
     >>> meta.fps, meta.tasks[1], meta.camera_keys
     (10, 'track 1', ['observation.image'])
+    >>> meta.stats["action"]["mean"].shape, meta.episodes[1]["tasks"]
+    ((3,), ['track 1'])
     """
 
     def __init__(self, root: Root) -> None:
@@ -95,11 +97,12 @@ class LeRobotDatasetMetadata:
 
     @cached_property
     def tasks(self) -> Any:
+        """The text of each `task_index`."""
         return dict(self.view.tasks)
 
     @cached_property
     def stats(self) -> dict[str, FeatureStats]:
-        """Those of depth are in millimetres, like its items."""
+        """Each feature's statistics. Those of depth are in millimetres, like its items."""
         stats = dataset_stats(self.view)
         for key in self.depth_keys:
             unit = depth_unit(self.features[key])
@@ -108,6 +111,7 @@ class LeRobotDatasetMetadata:
 
     @cached_property
     def episodes(self) -> "_Episodes":
+        """The table of episodes, indexed by a column's name or by a row."""
         return _Episodes(episode_table(self.view))
 
 
@@ -119,8 +123,6 @@ class _DatasetMetadata(LeRobotDatasetMetadata):
 
 
 class _Episodes:
-    """Indexed by a column's name, or by a row."""
-
     def __init__(self, table: pa.Table) -> None:
         self._columns = table.to_pydict()
 
