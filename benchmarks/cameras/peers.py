@@ -1,13 +1,16 @@
-"""LeRobot and its Lance back end, in their own environment. Each line of input is a request."""
+"""LeRobot's dataset class over each of its readers, in its own environment. Each line of input is a request."""
 
+import importlib
 import json
 import multiprocessing
 import os
 import random
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,7 @@ from benchmarks.cameras.trial import ACTIONS, CAMERA, CROP, JITTER, SIDE, Job, c
 
 CORES = len(os.sched_getaffinity(0))
 _LEAST_BATCHES = 8
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def augmentation(height: int, width: int) -> Any:
@@ -34,13 +38,12 @@ def augmentation(height: int, width: int) -> Any:
 
 
 def dataset_of(job: Job, layout: str) -> LeRobotDataset:
-    """As LeRobot's trainer makes it, with frames as uint8."""
-    root = Path(job.folder, layout)
-    info = json.loads((root / "meta/info.json").read_text())
+    """As LeRobot's trainer makes it, with frames as uint8. The layout "kept" is a store, and goes to our reader."""
+    root, info = Path(job.folder, layout), json.loads(Path(job.folder, "lerobot/meta/info.json").read_text())
     counts = {"action": ACTIONS, **({CAMERA: job.frames} if job.frames > 1 else {})}
     return LeRobotDataset(
         "local/cameras",
-        root=root,
+        root=f"file://{root}" if layout == "kept" else root,
         delta_timestamps={name: [step / info["fps"] for step in range(count)] for name, count in counts.items()},
         image_transforms=augmentation(*info["features"][CAMERA]["shape"][:2]) if job.is_augmented else None,
         video_backend="torchcodec",
@@ -85,6 +88,40 @@ def best(job: dict[str, Any], layout: str) -> dict[str, Any]:
     return {**max(results, key=lambda result: result["rate"]), "tried": {r["workers"]: r["rate"] for r in results}}
 
 
+def _epochs(job: Job, workers: int, scratch: str) -> list[dict[str, Any]]:
+    """The first includes the start of the workers. They are forked, since this process has no fork server."""
+    os.environ |= {"TMPDIR": scratch, "XDG_CACHE_HOME": str(Path(job.folder, "described"))}
+    importlib.import_module("rolloutstore.lerobot")
+    rows: list[int] = []
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    loader, results = DataLoader(dataset_of(job, "kept"), job.batch, sampler=rows, num_workers=workers, **options), []
+    for least_seconds in (0, job.seconds):
+        passes, seconds = 0, 0.0
+        while seconds <= least_seconds:
+            windows = random.sample(range(job.windows), job.windows // job.batch * job.batch)
+            episodes, starts = np.divmod(windows, job.length - ACTIONS + 1)
+            rows[:], start = (episodes * job.length + starts).tolist(), time.perf_counter()
+            for batch in loader:  # noqa: B007  the last is checked
+                pass
+            passes, seconds = passes + 1, seconds + time.perf_counter() - start
+        check(job, "kept", batch, episodes[-job.batch :], starts[-job.batch :])
+        results.append({"rate": round(passes * len(rows) / seconds, 1), "workers": workers})
+    return results
+
+
+def our_epochs(job: dict[str, Any], workers: int) -> list[dict[str, Any]]:
+    """The first epoch and later ones through rolloutstore's reader, in a process with an empty frame cache."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool,
+    ):
+        return pool.submit(_epochs, Job(**job), workers, scratch).result()
+
+
+def stock_epoch(job: dict[str, Any], workers: int) -> dict[str, Any]:
+    return timed(Job(**job), dataset_of(Job(**job), "lerobot"), workers)
+
+
 def levels_off(saved: str) -> float:
     """The mean distance of a batch of ours from Pillow and torchvision with the same draws, between the bars."""
     arrays, errors = dict(np.load(saved)), []
@@ -103,8 +140,8 @@ def versions() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     multiprocessing.set_forkserver_preload(["lerobot.datasets.lerobot_dataset"])
+    requests = {function.__name__: function for function in (best, our_epochs, stock_epoch, levels_off, versions)}
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps({f.__name__: f for f in (best, levels_off, versions)}[name](*arguments)), flush=True)
+        print(json.dumps(requests[name](*arguments)), flush=True)

@@ -105,10 +105,16 @@ def camera_round(job: Job, peers: Peers) -> Lines:
     return lines
 
 
-def of_footage(footage: Path, setup: Setup, peers: Peers, busy: list[float]) -> Iterator[Figure]:
+def prepared(footage: Path, setup: Setup, peers: Peers) -> tuple[Path, int, dict[str, Any]]:
+    """The folder of the datasets, how many episodes each has, and what was measured while building them."""
     (height, width), episodes = open_video(footage).shape[1:3], 2 if setup.is_quick else 16
-    size, folder = f"{height}×{width}", setup.folder("cameras") / f"{height}x{width}-{footage.stat().st_size}"
-    facts = data.prepared(footage, folder, episodes, peers.run)
+    folder = setup.folder("cameras") / f"{height}x{width}-{footage.stat().st_size}"
+    return folder, episodes, data.prepared(footage, folder, episodes, peers.run)
+
+
+def of_footage(footage: Path, setup: Setup, peers: Peers, busy: list[float]) -> Iterator[Figure]:
+    (height, width), (folder, episodes, facts) = open_video(footage).shape[1:3], prepared(footage, setup, peers)
+    size = f"{height}×{width}"
     for work, options in WORKS.items():
         print(f"{size}, {work}", file=sys.stderr)
         job = Job(str(folder), episodes, facts["length"], *options, 2 * setup.scale.seconds)
