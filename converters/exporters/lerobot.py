@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ _RENAME = "Change the name with rename_columns, or name the columns to export."
 
 
 def write(export: Export, path: Path) -> None:
-    view = _view(export)
+    view = StoreView(export.store, export.columns, fps=export.fps, renumber=True)
     _check(export, view)
     stats = dataset_stats(view)
     for key in [key for key, feature in view.features.items() if is_camera(feature)]:
@@ -64,14 +63,6 @@ def write(export: Export, path: Path) -> None:
     episodes = pa.table(dict(zip(episodes.column_names, episodes.columns, strict=True)) | columns)
     write_meta(view, path, episodes, stats, storage)
     write_json(path / EXPORT_NOTE, {"attrs": export.store.attrs})
-
-
-def _view(export: Export) -> StoreView:
-    """LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on any other."""
-    view = partial(StoreView, export.store, export.columns, fps=export.fps, renumber=True)
-    plain = view()
-    misleading = [key for key, feature in plain.features.items() if "image" in key and not is_camera(feature)]
-    return view(rename={plain.columns[key][0]: key.replace("image", "img") for key in misleading})
 
 
 def _check(export: Export, view: StoreView) -> None:

@@ -172,6 +172,12 @@ class StoreView(View):
         chosen = {name: store.schema[name] for name in names}
         self.columns, self.left_out = columns_by_key(chosen, rename or {}, self.is_from_lerobot)
         self.features = self._features()
+        # LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on any other.
+        own = (key for key in self.columns if key not in self._by_column(LEROBOT_FEATURES))
+        if misleading := [key for key in own if "image" in key and not is_camera(self.features[key])]:
+            plainer = {name: key.replace("image", "img") for key in misleading for name in self.columns[key]}
+            self.columns, _ = columns_by_key(chosen, {**(rename or {}), **plainer}, self.is_from_lerobot)
+            self.features = self._features()
 
     def _by_column(self, attr: str) -> dict[str, Any]:
         found = self._attrs.get(attr)

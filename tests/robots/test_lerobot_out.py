@@ -271,6 +271,7 @@ def test_only_cameras_are_exported_with_image_in_their_names(tmp_path):
     rs.export(tmp_path / "store", tmp_path / "export", format="lerobot")
     stats = json.loads((tmp_path / "export/meta/stats.json").read_text())
     assert (list(stats)[:2], stats["age.img"]["max"]) == (["observation.images.image", "age.img"], [0.2])
+    assert list(LeRobotDataset(tmp_path / "store").features) == list(stats)
 
 
 def test_the_parts_of_an_action_are_joined_and_the_future_is_left_out(tmp_path):
