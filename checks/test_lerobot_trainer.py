@@ -8,7 +8,7 @@ from robots.robot_data import CAMERA, actions, group, image, images, lerobot, rl
 
 import rolloutstore as rs
 
-EVERYTHING = """--num_workers=2 --dataset.episodes=[3,0,2] --dataset.eval_split=0.3 --eval_steps=2
+EVERYTHING = """--num_workers=2 --dataset.episodes=[3,0,1] --dataset.eval_split=0.3 --eval_steps=2
     --dataset.image_transforms.enable=true --steps=4 --save_freq=2""".split()  # noqa: SIM905
 
 

@@ -19,7 +19,7 @@ from rolloutstore.ingest.names import natural_key
 from rolloutstore.ingest.protocol import EXPORT_KEY, Part
 from rolloutstore.ingest.rows import blaming
 from rolloutstore.messages import counted
-from rolloutstore.robots.recorded import EPISODE_COLUMNS, EXPORT_NOTE, INFO, STATS, STATS_FRAMES, attrs_of
+from rolloutstore.robots.recorded import EPISODE_COLUMNS, EXPORT_NOTE, INFO, LISTED_TASKS, STATS, STATS_FRAMES, attrs_of
 
 from ..containers.arrow import streamed_parquet
 from ..containers.streams import check_present
@@ -188,6 +188,8 @@ class _Dataset:
     def _listed(self, number: int) -> Listed:
         record = self.records.get(number, {})
         values = {key: value for key, value in record.items() if not EPISODE_COLUMNS.fullmatch(key)}
+        if self.task_varies:
+            values[LISTED_TASKS] = json.dumps(record.get("tasks") or [], ensure_ascii=False)
         return Listed(number, self.places[number].rows, record.get("length"), values)
 
     def _videos(self, key: str, numbers: list[int]) -> dict[int, Video]:

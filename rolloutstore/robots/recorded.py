@@ -19,6 +19,8 @@ COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 LANGUAGE = ("language_persistent", "language_events")  # lists of messages, which a store holds as JSON text
 # What LeRobot itself puts into the table of episodes.
 EPISODE_COLUMNS = re.compile(r"(data|videos|meta|stats)/.*|episode_index|length|tasks|dataset_(from|to)_index")
+# A per-episode value, where episodes have several tasks: their list as JSON. LeRobot splits episodes by the first.
+LISTED_TASKS = "listed_tasks"
 TOOLS = "lerobot_tools"  # an attr: the functions that those messages may call
 STATS_FRAMES = "lerobot_frames"  # an attr: how many frames the dataset had, whose statistics were kept
 DEPTH_CODES = 1 << 12

@@ -1,5 +1,6 @@
 """Episodes as a LeRobot dataset: features, numbered frames and tasks."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -29,6 +30,7 @@ from rolloutstore.robots.features import (
 )
 from rolloutstore.robots.recorded import (
     COUNTERS,
+    LISTED_TASKS,
     STATS_FRAMES,
     TASK,
     TOOLS,
@@ -166,17 +168,19 @@ class StoreView(View):
         values = self.snapshot.schema.values
         texts = [name for name, kind in {**store.schema, **values}.items() if kind.is_text]
         self.task_source = TASK if TASK in texts else next(filter(_INSTRUCTION.fullmatch, texts), None)
-        self.values = store.episodes.select([name for name in values if name != TASK or self.task_source != TASK])
+        as_tasks = {LISTED_TASKS, TASK} if self.task_source == TASK else set()
+        self.values = store.episodes.select([name for name in values if name not in as_tasks])
+        self._listed = store.episodes[LISTED_TASKS].to_pylist() if LISTED_TASKS in as_tasks & set(values) else None
 
         self.is_from_lerobot = LEROBOT_FEATURES in attrs or {"episode_index", "task_index"} <= store.schema.keys()
-        chosen = {name: store.schema[name] for name in names}
-        self.columns, self.left_out = columns_by_key(chosen, rename or {}, self.is_from_lerobot)
+        chosen, rename = {name: store.schema[name] for name in names}, rename or {}
+        self.columns, self.left_out = columns_by_key(chosen, rename, self.is_from_lerobot)
         self.features = self._features()
         # LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on any other.
-        own = (key for key in self.columns if key not in self._by_column(LEROBOT_FEATURES))
+        own = (key for key in self.columns if key not in (*self._by_column(LEROBOT_FEATURES), *rename.values()))
         if misleading := [key for key in own if "image" in key and not is_camera(self.features[key])]:
             plainer = {name: key.replace("image", "img") for key in misleading for name in self.columns[key]}
-            self.columns, _ = columns_by_key(chosen, {**(rename or {}), **plainer}, self.is_from_lerobot)
+            self.columns, _ = columns_by_key(chosen, {**rename, **plainer}, self.is_from_lerobot)
             self.features = self._features()
 
     def _by_column(self, attr: str) -> dict[str, Any]:
@@ -258,7 +262,9 @@ class StoreView(View):
     def tasks_of(self, episode: int) -> list[str]:
         texts, changes, indices = self._tasks
         first, stop = np.searchsorted(changes, self.bounds[episode : episode + 2])
-        return list(dict.fromkeys(texts[index] for index in indices[first:stop].tolist()))
+        found = list(dict.fromkeys(texts[index] for index in indices[first:stop].tolist()))
+        listed = json.loads(self._listed[episode] or "[]") if self._listed else []
+        return listed if set(listed) == set(found) else found  # an edit may have changed them
 
     @cached_property
     def _tasks(self) -> tuple[dict[int, str], Indices, Indices]:

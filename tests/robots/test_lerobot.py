@@ -278,7 +278,9 @@ def test_what_is_not_read_says_so(src, convert, change, message):
 def test_a_task_that_changes_within_an_episode_is_a_column(src, convert):
     lerobot(src, codec="PNG")
     edit_parquet(src / DATA, task_index=[0] * 5 + [1] * 26)
+    edit_parquet(src / EPISODES, tasks=[["place", "reach"], ["place"], ["stale"]])
     assert convert()[0]["task"][:].tolist() == ["reach"] * 5 + ["place"] * 6
+    assert LeRobotDataset(convert()).meta.episodes["tasks"] == [["place", "reach"], ["place"], ["place"]]
 
 
 @pytest.mark.parametrize(("most", "dtype", "unit"), [(5.095, np.uint16, 1), (1.4095, np.float32, 1000)])
@@ -306,7 +308,7 @@ def test_changed_metadata_is_noticed_when_converting_again(src, convert):
     edit_info(src, robot_type="other")
     assert len(convert()) == 3
     write_parquet(src / "meta/tasks.parquet", {"task_index": [0, 1], "task": ["grasp", "place"]})
-    with pytest.raises(rs.SourceError, match=r"(?s)changed since.*'task' differs"):
+    with pytest.raises(rs.SourceError, match=r"(?s)have changed.*'task' differs"):
         convert()
 
 
