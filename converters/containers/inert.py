@@ -49,6 +49,13 @@ class Call:
         self.items.extend(values)
 
 
+def raw_bytes(data: Any) -> Any:
+    """Array memory. Before protocol 3, Python 3 wrote bytes as a call that encodes text."""
+    if isinstance(data, Call):
+        data = raw_bytes(data.args[0]) if data.args else b""
+    return data.encode("latin-1") if isinstance(data, str) else data
+
+
 class Stored:
     """A reference to data outside the pickle, which torch uses for a tensor's memory."""
 

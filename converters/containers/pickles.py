@@ -4,9 +4,11 @@ import io
 import math
 import struct
 import zipfile
-from datetime import datetime
-from pathlib import Path
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +17,8 @@ from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import ITEM_BYTES, Budget, check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Unstorable
 
-from .inert import Call, InertUnpickler, Stored
+from .dataframes import Pandas
+from .inert import Call, InertUnpickler, Stored, raw_bytes
 from .streams import also_compressed, open_decompressed, read_exactly
 
 
@@ -98,6 +101,10 @@ def _dtype_of(call: Any) -> np.dtype[Any]:
         return _BFLOAT16
     dtype = np.dtype(_text(call.args[0]))
     _, order, subarray, names, fields, *_ = call.state
+    if dtype.kind in "Mm":
+        unit, count = call.state[8][1][:2]
+        unit = _text(raw_bytes(unit))
+        dtype = np.dtype(f"{dtype.kind}8[{int(count)}{unit}]") if unit != "generic" else dtype
     if subarray:
         return np.dtype((_dtype_of(subarray[0]), subarray[1]))
     if names:
@@ -112,7 +119,7 @@ class _Rebuilder:
 
     def __init__(self, stored_bytes: int) -> None:
         self._stored_bytes = stored_bytes
-        self._size = 0  # a shared part counts each time it appears, as it will when it is written
+        self._budget = Budget(stored_bytes)  # a shared part counts each time it appears, as it will when it is written
         self._built: dict[int, tuple[Any, int, Any]] = {}
         self._dtypes: dict[int, np.dtype[Any]] = {}
 
@@ -121,32 +128,32 @@ class _Rebuilder:
             return node
         if id(node) in self._built:
             result, size, _ = self._built[id(node)]
-            self._grow(size)
+            self._budget.spend(size)
             return result
         check_depth(depth)
-        before = self._size
+        before = self._budget.spent
         self._built[id(node)] = (Unstorable("it refers to itself", is_data=False), 0, node)
         result = self._build_new(node, depth + 1)
         if isinstance(result, np.ndarray):
-            self._grow(result.nbytes)
-        self._built[id(node)] = (result, self._size - before, node)  # holding `node` keeps its id unique
+            self._budget.spend(result.nbytes)
+        self._built[id(node)] = (result, self._budget.spent - before, node)  # holding `node` keeps its id unique
         return result
-
-    def _grow(self, size: int) -> None:
-        self._size += size
-        check_decoded_size(self._size, self._stored_bytes)
 
     def _build_new(self, node: Any, depth: int) -> Any:
         if isinstance(node, list | tuple):
-            self._grow(ITEM_BYTES * len(node))
+            self._budget.spend(ITEM_BYTES * len(node))
             return [self.build(child, depth) for child in node]
         if isinstance(node, dict):
-            self._grow(ITEM_BYTES * len(node))
+            self._budget.spend(ITEM_BYTES * len(node))
             return {self._key(key, depth): self.build(child, depth) for key, child in node.items()}
         if isinstance(node, Call):
             return self._call(node, depth)
         if isinstance(node, set | frozenset):
             return self._members(self._build_new(list(node), depth))
+        if isinstance(node, bytearray):
+            return bytes(node)
+        if isinstance(node, type) and issubclass(node, Call) and node.name in ("NA", "NaT"):
+            return None
         if isinstance(node, type):
             return Unstorable("it is code", is_data=False)
         return Unstorable(f"it is a {type(node).__name__}")
@@ -175,11 +182,11 @@ class _Rebuilder:
             parts = self.build(state, depth)  # a lazy stack has a list, and text has neither
             return next((parts[key] for key in ("_tensordict", "tensordicts") if parts.get(key)), parts.get("data"))
         if package == "pandas":
-            return Unstorable("it is a pickled pandas object; save it with to_parquet or to_csv")
+            return Pandas(lambda node: self.build(node, depth), self._budget).rebuilt(call)
+        if (value := _standard_value(call)) is not None:
+            return value
         if call.name == "NumpyArrayWrapper":
             return self.build(call.args[0], depth) if isinstance(call.args[0], Call) else call.args[0]
-        if (call.module, call.name) == ("_codecs", "encode"):
-            return _raw(call)
         return self._object(call, depth)
 
     def _object(self, call: Call, depth: int) -> Any:
@@ -201,10 +208,11 @@ class _Rebuilder:
             args = args[:1] or ([],)
         if call.module in ("builtins", "__builtin__") and call.name in ("set", "frozenset"):
             return self._members(self.build(args[0], depth) if args else [])
-        if (call.module, call.name) == ("datetime", "datetime") and len(args) == 1:
-            return np.datetime64(datetime(_raw(args[0])))  # type: ignore[call-arg]
-        if call.module in ("builtins", "__builtin__", "datetime", "decimal") and call.name != "tuple":
-            return Unstorable(f"it is a {call.name}", is_data=call.name not in ("getattr", "range", "slice", "object"))
+        if call.module in ("builtins", "__builtin__") and call.name in ("getattr", "object"):
+            return Unstorable("it is code", is_data=False)
+        if call.module == "builtins" and call.name == "range":
+            self._budget.spend(ITEM_BYTES * len(range(*args)))
+            return range(*args)
         if not args:
             return Unstorable(f"it is a {call.name} object without data", is_data=False)
         return self.build(args[0] if len(args) == 1 else args, depth)
@@ -222,10 +230,13 @@ class _Rebuilder:
             dtype = self._dtype(call.args[0])
             if dtype.hasobject:
                 return self.build(call.args[1], depth)
-            return np.frombuffer(_raw(call.args[1]), dtype)[0] if dtype.itemsize else ""
-        return Unstorable(
-            f"it is a NumPy {call.name} object", is_data="Masked" in call.name or "mareconstruct" in call.name
-        )
+            return np.frombuffer(raw_bytes(call.args[1]), dtype)[0] if dtype.itemsize else ""
+        if call.name == "_mareconstruct":
+            _, shape, dtype, fortran, data, mask, _ = call.state
+            order = "F" if fortran else "C"
+            values = self._array(data, self._dtype(dtype), shape, order, depth)
+            return np.ma.array(values, mask=self._array(mask, np.dtype(bool), shape, order, depth))
+        return Unstorable(f"it is a NumPy {call.name} object", is_data=False)
 
     def _dtype(self, call: Any) -> np.dtype[Any]:
         if id(call) not in self._dtypes:
@@ -234,7 +245,7 @@ class _Rebuilder:
 
     def _array(self, data: Any, dtype: np.dtype[Any], shape: Any, order: Any, depth: int) -> NDArray[Any]:
         if not dtype.hasobject:
-            array = np.frombuffer(_raw(data), dtype).reshape(shape, order=order)
+            array = np.frombuffer(raw_bytes(data), dtype).reshape(shape, order=order)
             return from_bfloat16(array) if dtype is _BFLOAT16 else array
         if len(data) != math.prod(shape):
             raise SourceError(f"an object array of shape {shape} holds {len(data)} items: it is corrupt.")
@@ -248,7 +259,7 @@ class _Rebuilder:
             storage = call.args[0]
             if isinstance(storage, Call):  # a tensor in a plain pickle holds a whole torch file
                 if id(storage) not in self._built:
-                    loaded = _load_old_torch(io.BytesIO(_raw(storage.args[0])), Budget(self._stored_bytes))
+                    loaded = _load_old_torch(io.BytesIO(raw_bytes(storage.args[0])), Budget(self._stored_bytes))
                     self._built[id(storage)] = (loaded, 0, storage)
                 storage = self._built[id(storage)][0]
             return _tensor(storage, call.args, self._stored_bytes)
@@ -261,19 +272,46 @@ class _Rebuilder:
         return Unstorable(f"it is a torch {call.name} object", is_data="tensor" in call.name.lower())
 
 
+def _standard_value(call: Call) -> Any:
+    """For the kinds of value in Python's own library, which are made from their arguments alone. Else None."""
+    args = call.args
+    match call.module.partition(".")[0], call.name:
+        case ("_codecs", "encode") | ("builtins" | "__builtin__", "bytes" | "bytearray"):
+            return bytes(raw_bytes(call)) if not args or not isinstance(args[0], int) else None
+        case "builtins" | "__builtin__", "complex":
+            return complex(*args)
+        case "datetime", "datetime" | "date" | "time":
+            kind: Any = {"datetime": datetime, "date": date, "time": time}[call.name]
+            return kind(raw_bytes(args[0]), *map(_zone, args[1:]))
+        case "datetime", "timedelta":
+            return timedelta(*args)
+        case "decimal", "Decimal":
+            return float(args[0])
+        case "fractions", "Fraction":
+            numerator, denominator, *_ = map(int, args if len(args) == 2 else f"{args[0]}/1".split("/"))
+            return numerator / denominator
+        case "pathlib", _:
+            return PurePosixPath(*map(_text, args))
+        case "uuid", "UUID":
+            return UUID(int=call.state["int"])
+    return None
+
+
+def _zone(call: Call) -> tzinfo:
+    """Of the standard library, pytz or dateutil."""
+    if call.name == "timezone":
+        return timezone(_standard_value(call.args[0]))
+    if call.name == "_p" and len(call.args) > 1:
+        return timezone(timedelta(seconds=call.args[1]))
+    return timezone.utc if "utc" in f"{call.name}{call.args}".lower() else ZoneInfo(_text(call.args[0]))
+
+
 def _consolidated(described: dict[str, Any], memory: NDArray[Any]) -> dict[str, Any]:
     """A TensorDict whose tensors lie end to end in one block."""
     leaves = described["leaves"].items()
     tree = {key: _from_bytes(memory[start:stop], kind, shape) for key, (kind, shape, start, stop, *_) in leaves}
     groups = {key: child for key, child in described.items() if isinstance(child, dict) and "leaves" in child}
     return tree | {key: _consolidated(child, memory) for key, child in groups.items()}
-
-
-def _raw(data: Any) -> Any:
-    """Array memory. Before protocol 3, Python 3 wrote bytes as a call that encodes text."""
-    if isinstance(data, Call):
-        data = _raw(data.args[0]) if data.args else b""
-    return data.encode("latin-1") if isinstance(data, str) else data
 
 
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C

@@ -2,15 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rolloutstore.exporting import Export
 from rolloutstore.format.schema import Column, dtype_name
+from rolloutstore.format.storage import joined_items
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.protocol import EXPORT_KEY
 
-from ..formats.exported import VERSION, Placed
+from ..formats.exported import STEPS_GROUP, VERSION, Placed
 
 # What a zip member, a Zarr folder or an HDF5 link should not be called.
 _UNSAFE = re.compile(r'^\.|^__|^$|[\x00-\x1f\x7f\\:*?"<>|]|^zarr\.json$|\.npy$')
@@ -65,6 +70,14 @@ class Description:
         history = self.key(f"history_{name}") if column.history else None
         self.columns[name] = Placed(keys, *_form(column), column.final, history, filler=filler)
 
+    def place_items_apart(self) -> None:
+        """For formats without lists. Where the rows would be, there are their counts, and the items lie end to end."""
+        for name, placed in self.columns.items():
+            if self.export.columns[name].is_ragged:
+                keys = [*placed.keys, *filter(None, [placed.history])]
+                items = {key: self.key(f"items_{key.removeprefix(f'{STEPS_GROUP}/')}") for key in keys}
+                self.columns[name] = replace(placed, items=items)
+
     def place_values(self, *, group: str = "", masks: bool = False) -> None:
         """`masks` is for formats that cannot leave out a value that only some episodes have."""
         for name, column in self.export.values.items():
@@ -85,7 +98,15 @@ class Description:
         return json.dumps(document, separators=(",", ":"))
 
 
-def _form(column: Column) -> tuple[str, list[int]]:
+def counts_and_items(blocks: Iterable[NDArray[Any]], column: Column) -> tuple[NDArray[Any], Iterator[NDArray[Any]]]:
+    """Of blocks of rows of changing length. The rows are views of the store's files, so holding them costs little."""
+    rows = np.concatenate(list(blocks))
+    counts = np.array([len(row) for row in rows.flat], np.int64).reshape(rows.shape)
+    items = (items for _, items in joined_items(rows.reshape(-1)))
+    return counts, items if counts.any() else iter([np.zeros((0, *column.item.shape), column.dtype)])
+
+
+def _form(column: Column) -> tuple[str, list[int | None]]:
     return dtype_name(column.dtype), list(column.shape)
 
 

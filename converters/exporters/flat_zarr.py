@@ -13,7 +13,7 @@ from rolloutstore.exporting import Export
 from rolloutstore.ingest.protocol import EXPORT_KEY
 
 from ..formats.exported import ENDS, STEPS_GROUP
-from .description import Description
+from .description import Description, counts_and_items
 
 _CHUNK_BYTES = 1 << 20
 _IS_ZARR_2 = zarr.__version__.startswith("2.")
@@ -23,17 +23,23 @@ def write(export: Export, path: Path) -> None:
     description, store = Description(export, "flat"), export.store
     description.reserve([ENDS])
     description.place_columns(group=STEPS_GROUP, final_apart=True)
+    description.place_items_apart()
     description.place_values(group="episodes", masks=True)
     # Version 2 is the one that both zarr-python 2 and 3 read.
     options: dict[str, Any] = {} if _IS_ZARR_2 else {"zarr_format": 2}
     root = zarr.open_group(path, mode="w-", **options)
     for name, column in export.columns.items():
         placed = description.columns[name]
-        _add(root, placed.keys[0], store.num_steps, export.joined(name, final=False))
+        arrays = {placed.keys[0]: (store.num_steps, export.joined(name, final=False))}
         if column.final:
-            _add(root, placed.keys[1], len(store), export.finals(name))
+            arrays[placed.keys[1]] = len(store), export.finals(name)
         if placed.history:
-            _add(root, placed.history, len(store), export.histories(name))
+            arrays[placed.history] = len(store), export.histories(name)
+        for key, (count, blocks) in arrays.items():
+            if column.is_ragged:
+                counts, items = counts_and_items(blocks, column)
+                _add(root, placed.items[key], int(counts.sum()), items)
+            _add(root, key, count, [counts] if column.is_ragged else blocks)
     for name, placed in description.values.items():
         values, present = export.filled_values(name)
         _add(root, placed.keys[0], len(store), [values])
@@ -54,7 +60,7 @@ def _add(root: Any, key: str, count: int, blocks: Iterable[NDArray[Any]]) -> Non
                 key,
                 shape=(count, *block.shape[1:]),
                 dtype=str if block.dtype == object else block.dtype,
-                chunks=(min(count, max(1, _CHUNK_BYTES // block[:1].nbytes)), *block.shape[1:]),
+                chunks=(max(1, min(count, _CHUNK_BYTES // max(1, block[:1].nbytes))), *block.shape[1:]),
                 **options,
             )
         array[start : start + len(block)] = block

@@ -51,6 +51,11 @@ def write(export: Export, path: Path) -> None:
     except ImportError:
         raise missing_extra("Exporting to Minari", "hdf5") from None
     export.refuse_nul("HDF5's strings")
+    for name in (name for name, column in export.columns.items() if column.is_ragged):
+        raise SchemaError(
+            f"{name!r} has rows of changing length, which Minari cannot hold. Name the other columns to export, "
+            "or use npz, Parquet or Zarr."
+        )
     description, roles = Description(export, "groups"), _roles(export)
     missing = [role for role in _STAND_INS if role not in roles.values()]
     description.reserve(["id", "total_steps", *(_KEYS[role] for role in missing)])

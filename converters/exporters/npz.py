@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.exporting import Export
-from rolloutstore.ingest.pictures import is_picture
-from rolloutstore.store.episode import LazyRows, history_of
+from rolloutstore.format.schema import Column
+from rolloutstore.pictures import is_picture
+from rolloutstore.store.episode import LazyRows
 from rolloutstore.store.store import snapshot_of
 
-from .description import Description
+from ..formats.exported import Placed
+from .description import Description, counts_and_items
 
 _COMMENT_BYTES = 0xFFFF
 
@@ -23,15 +25,22 @@ def write_episodes(export: Export, path: Path) -> None:
     export.refuse_nul("NumPy's strings")
     description = Description(export, "episode")
     description.place_columns()
+    description.place_items_apart()
     description.place_values()
     comment = _comment(description)
     path.mkdir()
     for position, episode in enumerate(export.store):
         with _Archive(path / f"episode_{position:06d}.npz", comment) as archive:
             for name, placed in description.columns.items():
-                archive.add_rows(placed.keys[0], episode[name], export)
-                if placed.history:
-                    archive.add_rows(placed.history, history_of(snapshot_of(episode).column(name)), export)
+                view = snapshot_of(episode).column(name)
+                spans = {placed.keys[0]: (0, len(episode) + placed.final)}
+                spans |= {placed.history: (-view.column.history, 0)} if placed.history else {}
+                for key, (start, stop) in spans.items():
+                    if placed.items:
+                        archive.add_ragged(key, [view.read_run(0, start, stop)], placed, view.column)
+                    else:
+                        rows = LazyRows(view, stop - start, start)
+                        archive.stream(key, rows.shape, rows.dtype, export.blocks(rows))
             for name, value in snapshot_of(episode).values(0).items():
                 archive.add(description.values[name].keys[0], _with_plain_text(value))
 
@@ -42,6 +51,7 @@ def write_series(export: Export, path: Path) -> None:
     export.refuse_nul("NumPy's strings")
     description, store = Description(export, "stacked"), export.store
     description.place_columns()
+    description.place_items_apart()
     description.place_values(masks=True)
     lengths = export.snapshot.lengths
     is_even = bool((lengths == lengths[0]).all())
@@ -50,15 +60,22 @@ def write_series(export: Export, path: Path) -> None:
     with _Archive(path, _comment(description)) as archive:
         for name, column in export.columns.items():
             placed = description.columns[name]
-            if is_even:
+            if column.is_ragged:
+                counts, items = counts_and_items(export.joined(name, final=True), column)
+                parts = np.split(counts, np.cumsum(lengths + column.final)[:-1])
+                archive.add(placed.keys[0], np.stack(parts) if is_even else np.fromiter(parts, object))
+                archive.stream(
+                    placed.items[placed.keys[0]], (int(counts.sum()), *column.item.shape), column.dtype, items
+                )
+            elif is_even:
                 shape = (len(store), int(lengths[0]) + column.final, *column.shape)
                 archive.stream(placed.keys[0], shape, column.dtype, export.joined(name, final=True))
             else:
-                parts = np.empty(len(store), object)
-                for position, episode in enumerate(store):
-                    parts[position] = _with_plain_text(np.concatenate(list(export.blocks(episode[name]))))
-                archive.add(placed.keys[0], parts)
-            if placed.history:
+                rows = (np.concatenate(list(export.blocks(episode[name]))) for episode in store)
+                archive.add(placed.keys[0], np.fromiter(map(_with_plain_text, rows), object))
+            if placed.history and column.is_ragged:
+                archive.add_ragged(placed.history, export.histories(name), placed, column)
+            elif placed.history:
                 shape = (len(store), column.history, *column.shape)
                 archive.stream(placed.history, shape, column.dtype, export.histories(name))
         for name, placed in description.values.items():
@@ -69,7 +86,7 @@ def write_series(export: Export, path: Path) -> None:
 
 
 def _leave_out_pictures(export: Export) -> None:
-    pictures = [name for name, c in export.columns.items() if is_picture(np.empty((0, *c.shape), c.dtype))]
+    pictures = [name for name, c in export.columns.items() if is_picture(c.dtype, c.shape)]
     if len(pictures) == len(export.columns):
         raise ArgumentError("A series leaves out frames, and there is nothing else. Name them with --column.")
     for name in pictures:
@@ -103,8 +120,10 @@ class _Archive(zipfile.ZipFile):
         with self.open(f"{key}.npy", "w", force_zip64=True) as member:
             np.save(member, array)
 
-    def add_rows(self, key: str, rows: LazyRows, export: Export) -> None:
-        self.stream(key, rows.shape, rows.dtype, export.blocks(rows))
+    def add_ragged(self, key: str, blocks: Iterable[NDArray[Any]], placed: Placed, column: Column) -> None:
+        counts, items = counts_and_items(blocks, column)
+        self.add(key, counts)
+        self.stream(placed.items[key], (int(counts.sum()), *column.item.shape), column.dtype, items)
 
     def stream(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any], blocks: Iterable[NDArray[Any]]) -> None:
         if dtype.hasobject:  # the longest string decides the dtype

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from rolloutstore.exporting import Export
-from rolloutstore.format.arrow import to_arrow
+from rolloutstore.format.arrow import column_to_arrow
+from rolloutstore.format.schema import usual_row_bytes
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Indices
 from rolloutstore.ingest.protocol import EXPORT_KEY
@@ -33,7 +34,7 @@ def write(export: Export, path: Path) -> None:
         owners = np.searchsorted(starts, positions, side="right") - 1
         return _table(description, owners, positions - starts[owners])
 
-    tables = map(table, slices(store.num_steps, sum(column.row_bytes for column in export.columns.values())))
+    tables = map(table, slices(store.num_steps, sum(map(usual_row_bytes, export.columns.values()))))
     first = next(tables)
     schema = first.schema.with_metadata({EXPORT_KEY: description.text()})
     with path.open("xb") as file, pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as out:
@@ -48,13 +49,14 @@ def _table(description: Description, owners: Indices, steps: Indices) -> pa.Tabl
     arrays = {_EPISODE: pa.array(export.snapshot.ids[owners]), STEP: pa.array(steps)}
     for name, column in export.columns.items():
         placed = description.columns[name]
-        arrays[placed.keys[0]] = to_arrow(export.read(name, owners, steps)[:, 0])
+        arrays[placed.keys[0]] = column_to_arrow(export.read(name, owners, steps)[:, 0], column)
         if column.final:
             finals = export.read(name, owners[is_last], steps[is_last] + 1)
-            arrays[placed.keys[1]] = _lists(to_arrow(finals[:, 0]), is_last)
+            arrays[placed.keys[1]] = _lists(column_to_arrow(finals[:, 0], column), is_last)
         if placed.history:
             before = export.read(name, owners[is_first], steps[is_first] - column.history, column.history)
-            arrays[placed.history] = _lists(to_arrow(before.reshape(-1, *column.shape)), is_first * column.history)
+            rows = column_to_arrow(before.reshape(-1, *column.in_array.shape), column)
+            arrays[placed.history] = _lists(rows, is_first * column.history)
     for name, column in export.values.items():
         values, key = store.episodes[name], description.values[name].keys[0]
         if column.shape:

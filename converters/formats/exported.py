@@ -2,16 +2,27 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rolloutstore.format.manifest_document import ALIGNMENTS
-from rolloutstore.format.schema import DTYPES
+from rolloutstore.format.schema import DTYPES, Column
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, FileFormat, SourceEpisode
-from rolloutstore.ingest.rows import Array, FileError, LazyRows, item, joined, read_ahead, span, whole
+from rolloutstore.ingest.rows import (
+    Array,
+    FileError,
+    LazyRows,
+    RaggedRows,
+    item,
+    joined,
+    read_ahead,
+    row_bytes,
+    span,
+    whole,
+)
 
 from ..read.reading import Reading
 
@@ -26,11 +37,12 @@ class Placed:
 
     keys: list[str]  # the arrays that hold an episode's rows, in order
     dtype: str
-    shape: list[int]
+    shape: list[int | None]
     final: bool = False
     history: str | None = None
     present: str | None = None  # the flags that say which episodes have this value
     filler: bool = False  # whether the format needed a last row that the store lacked
+    items: dict[str, str] = field(default_factory=dict)  # for each array that only counts rows' items, where those are
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,22 @@ class _Contents:
     columns: dict[str, Placed]
     values: dict[str, Placed]
     others: list[str]
+
+
+class _Items:
+    """The items of all rows of changing length, which are handed out in order."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.used = read_ahead(array), 0
+
+    def next_rows(self, counts: Any) -> RaggedRows:
+        array, bounds = self.array, self.used + np.cumsum([0, *np.ravel(whole(counts))], dtype=np.int64)
+        _require((np.diff(bounds) >= 0).all())
+        self.used, count = int(bounds[-1]), len(bounds) - 1
+        size = int(bounds[-1] - bounds[0]) * row_bytes(array) // count
+        return RaggedRows(
+            count, Column(array.dtype, array.shape[1:]), lambda at: array[bounds[at] : bounds[at + 1]], size
+        )
 
 
 class _ChangedError(ValueError):
@@ -69,7 +97,10 @@ def _described_episodes(content: dict[str, Any]) -> list[SourceEpisode]:
     _require(isinstance(described["attrs"], dict))
     columns, values = ({n: Placed(**p) for n, p in described[kind].items()} for kind in ("columns", "values"))
     contents = _Contents(columns, values, described["others"])
-    found = [_episode(part, contents) for part in _LAYOUTS[described["layout"]](tree, contents)]
+    arrays = tree if described["layout"] == "groups" else _arrays(tree)
+    items = {key: _Items(arrays.pop(own)) for placed in columns.values() for key, own in placed.items.items()}
+    found = [_episode(part, contents, items) for part in _LAYOUTS[described["layout"]](arrays, contents)]
+    _require(all(own.used == len(own.array) for own in items.values()))
     for position, episode in enumerate(found):
         episode.alignment = described["alignment"]
         episode.label = "" if described["layout"] == "episode" else str(position)
@@ -154,14 +185,17 @@ _LAYOUTS: dict[str, Callable[[dict[str, Any], _Contents], Iterator[_Arrays]]] = 
 }
 
 
-def _episode(part: _Arrays, contents: _Contents) -> SourceEpisode:
+def _episode(part: _Arrays, contents: _Contents, items: dict[str, _Items]) -> SourceEpisode:
+    def rows_of(key: str, placed: Placed) -> Array:
+        return items[key].next_rows(part.pop(key)) if key in items else _rows(part.pop(key), placed)
+
     episode, lengths = SourceEpisode(0, {}, is_exact=True), set()
     for name, placed in contents.columns.items():
-        rows = joined([_rows(part.pop(key), placed) for key in placed.keys])
+        rows = joined([rows_of(key, placed) for key in placed.keys])
         episode.values[name] = rows = span(rows, 0, len(rows) - placed.filler)
         lengths.add(len(rows) - placed.final)
         if placed.history:
-            episode.history[name] = _rows(part.pop(placed.history), placed)
+            episode.history[name] = rows_of(placed.history, placed)
     for name, placed in contents.values.items():
         value = part.pop(placed.keys[0], None)
         if (placed.present is None or part.pop(placed.present)) and value is not None:
@@ -187,6 +221,11 @@ def _typed(value: Any, placed: Placed) -> Array:
 
 def _rows(value: Any, placed: Placed) -> Array:
     """One row may come without its axis."""
+    if None in placed.shape:
+        item = Column(DTYPES[placed.dtype], tuple(placed.shape[1:]))
+        rows = [np.asarray(row, item.dtype) for row in value]
+        _require(all(row.shape[1:] == item.shape or not row.size for row in rows))
+        return RaggedRows.of(rows, item)
     array, shape = _typed(value, placed), tuple(placed.shape)
     if array.shape == shape:
         return LazyRows((1, *shape), array.dtype, lambda start, stop: whole(array)[None])

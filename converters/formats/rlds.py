@@ -15,18 +15,18 @@ from numpy.typing import NDArray
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import STREAMED_RATIO, check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import EMPTY, Attribute, FolderFormat, Part, SourceEpisode, Unstorable
-from rolloutstore.ingest.rows import Array, blaming, from_file, mapped, whole
+from rolloutstore.ingest.rows import Array, blaming, from_file, item, mapped, whole
 from rolloutstore.messages import counted
 
 from ..containers.pictures import image_rows
 from ..containers.streams import check_present
 from ..read.reading import Reading
+from ..read.values import Ragged, as_rows
 from .tfrecord import BYTES, Values, examples
 
 _FEATURES, _INFO, _STEPS = "features.json", "dataset_info.json", "steps/"
 _SHARD = re.compile(r".+-(?P<split>[^-]+)\.(?P<format>tfrecord|riegeli|array_record)-(?P<index>\d+)-of-\d+")
 _VARIES = Unstorable("its shape changes from step to step")
-_MOST_JSON_NUMBERS = 256  # in a row
 _Numbers = Callable[[Values], NDArray[Any]]
 
 
@@ -137,12 +137,9 @@ def _all_numbers(values: Values, leaf: _Leaf) -> NDArray[Any]:
     )
 
 
-def _as_json(flat: NDArray[Any], shapes: list[list[int]]) -> NDArray[Any] | Unstorable:
-    """A store has no rows of changing shape. Short ones are kept as JSON text, and long ones must be dropped."""
-    if flat.size > _MOST_JSON_NUMBERS * len(shapes):
-        return _VARIES
+def _changing_rows(flat: NDArray[Any], shapes: list[list[int]]) -> Any:
     rows = np.split(flat, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-    return np.array([json.dumps(own.reshape(shape).tolist()) for own, shape in zip(rows, shapes, strict=True)], object)
+    return as_rows(Ragged([own.reshape(shape) for own, shape in zip(rows, shapes, strict=True)], _VARIES.reason))
 
 
 def _episode(example: Mapping[str, Values], leaves: Mapping[str, _Leaf], numbers: _Numbers) -> SourceEpisode:
@@ -155,7 +152,7 @@ def _episode(example: Mapping[str, Values], leaves: Mapping[str, _Leaf], numbers
         if not name.startswith(_STEPS):
             rows = _rows(example, name, leaf._replace(sequences=leaf.sequences + 1), 1, numbers)
             key = f"episode/{name}" if name in values else name
-            values[key] = rows if isinstance(rows, Unstorable) else Attribute(whole(rows).reshape(rows.shape[1:]))
+            values[key] = rows if isinstance(rows, Unstorable) else Attribute(whole(item(rows, 0)))
     return SourceEpisode(length, values if length else {}, alignment="obs_first")
 
 
@@ -168,7 +165,7 @@ def _length(example: Mapping[str, Values], leaves: Mapping[str, _Leaf]) -> int:
     raise SourceError(f"a record has none of the step columns that {_FEATURES} describes.")
 
 
-def _rows(example: Mapping[str, Values], name: str, leaf: _Leaf, steps: int, numbers: _Numbers) -> Array | Unstorable:
+def _rows(example: Mapping[str, Values], name: str, leaf: _Leaf, steps: int, numbers: _Numbers) -> Any:
     if leaf.kind not in ("tensor", "image"):
         return Unstorable(f"it is a feature of the kind {leaf.kind}, which is not read")
     key, sizes = name, list[NDArray[Any]]()
@@ -179,14 +176,14 @@ def _rows(example: Mapping[str, Values], name: str, leaf: _Leaf, steps: int, num
     elif f"{name}/value" in example and f"{name}/shape" in example and leaf.sequences == 1 and steps:
         shapes = example[f"{name}/shape"].numbers().reshape(steps, -1)
         if (shapes != shapes[0]).any():
-            return _as_json(_all_numbers(example[f"{name}/value"], leaf), shapes.tolist())
+            return _changing_rows(_all_numbers(example[f"{name}/value"], leaf), shapes.tolist())
         key, leaf = f"{name}/value", leaf._replace(shape=tuple(shapes[0].tolist()))
     if key not in example or not example[key].count:
         return EMPTY
     if any((size != size[0]).any() for size in sizes):
         if len(sizes) > 1 or -1 in leaf.shape or leaf.kind == "image":
             return _VARIES
-        return _as_json(_all_numbers(example[key], leaf), [[size, *leaf.shape] for size in sizes[0].tolist()])
+        return _changing_rows(_all_numbers(example[key], leaf), [[size, *leaf.shape] for size in sizes[0].tolist()])
     values, inner = example[key], [int(size[0]) for size in sizes]
     if leaf.kind == "image" or leaf.encoding != "none":
         rows = _images(values, name, leaf) if leaf.kind == "image" else _buffers(values, leaf)
@@ -216,7 +213,7 @@ def _resolved(shape: tuple[int, ...], count: int) -> tuple[int, ...] | None:
     return filled if shape.count(-1) < 2 and math.prod(filled) == count else None
 
 
-def _buffers(values: Values, leaf: _Leaf) -> Array | Unstorable:
+def _buffers(values: Values, leaf: _Leaf) -> Any:
     """Each row is a string of its raw bytes."""
     if leaf.dtype in ("string", "bfloat16"):
         return Unstorable(f"its dtype is {leaf.dtype}")
@@ -228,7 +225,7 @@ def _buffers(values: Values, leaf: _Leaf) -> Array | Unstorable:
 
     sizes = {row(index).size for index in range(values.count)} if -1 in leaf.shape else {math.prod(leaf.shape)}
     if len(sizes) > 1 and all(shapes := [_resolved(leaf.shape, row(index).size) for index in range(values.count)]):
-        return _as_json(_all_numbers(values, leaf), [list(own or ()) for own in shapes])
+        return _changing_rows(_all_numbers(values, leaf), [list(own or ()) for own in shapes])
     if len(sizes) > 1 or (shape := _resolved(leaf.shape, sizes.pop())) is None:
         return _VARIES
     check_decoded_size(values.count * math.prod(shape) * dtype.itemsize, values.path.stat().st_size, STREAMED_RATIO)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from rolloutstore.ingest.align import is_near
 from rolloutstore.ingest.names import name_pattern
 from rolloutstore.ingest.options import Options, option
 from rolloutstore.ingest.pictures import is_picture
@@ -40,7 +41,7 @@ from ..read.values import is_tuple, plain
 from . import axes, marks, words
 from .nesting import agreed, answers_of, guess_fields, guess_nesting
 
-_SAMPLE_TABLES = 16
+_SAMPLE_TABLES, _LONGEST_ACTION = 16, 32
 _NO_SPELLING: dict[str, Any] = asdict(Spelling()) | {"parts": {}}
 
 
@@ -229,6 +230,15 @@ def is_one_step(table: Table) -> bool:
     )
     if depth["action"] == 0:
         return "obs" in depth and ("reward" in depth or are_stills)
+    action, lengths = (
+        next(arrays[key] for key in roles if roles[key] == "action"),
+        [a.shape[:1] for a in arrays.values()],
+    )
+    have_own_lengths = all(
+        a.ndim == 2 and lengths.count(a.shape[:1]) == 1 and not is_near(len(a), len(action)) for a in deep
+    )
+    if deep and have_own_lengths and action.dtype.kind == "f" and action.ndim and len(action) <= _LONGEST_ACTION:
+        return True  # such as a point cloud beside one action
     if deep:
         return are_stills and (depth.get("obs") != 1 or "reward" in depth)
     return "obs" in depth and "reward" in depth

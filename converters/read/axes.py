@@ -17,7 +17,7 @@ from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.rows import Array, blocks, item, read_ahead, row_bytes, span, whole, with_axes_swapped
 
 from .reading import Reading
-from .table import Table, counted_steps, share_out
+from .table import Table, counted_steps, share_out, with_rows
 from .values import A_VIDEO_A_ROW, Ragged, Values, flatten, shape_of
 
 Spans = NDArray[np.int64]  # the first step of each episode, and the step after its last
@@ -42,6 +42,11 @@ def is_used(array: Array, filler: float | None = 0) -> NDArray[np.bool_]:
 
 def split_by_axes(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[SourceEpisode]:
     """Tables whose first axis is time."""
+    tables = _turned(episode, layout, reading)
+    return [replace(own, values=with_rows(own.values, reading.options, own.length)) for own in tables]
+
+
+def _turned(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[SourceEpisode]:
     table = Table(episode.values, reading.options)
     if layout.axes in (None, "flat") or not episode.values:
         return [episode]
@@ -146,11 +151,14 @@ class Stack:
 
     def swapped(self) -> "Stack":
         """(steps, environments, ...) as (environments, steps, ...)."""
-        values = {
+        values: Values = {
             key: with_axes_swapped(array)
             for key, array in self.table.arrays.items()
             if array.shape[1:2] == (self.steps,) and is_near(len(array), self.count)
         }
+        for key, value in self.table.values.items():
+            if isinstance(value, Ragged) and {shape_of(each)[:1] for each in value.items} == {(self.steps,)}:
+                values[key] = Ragged([list(own) for own in zip(*value.items, strict=True)], value.reason)
         return Stack(Table(self.table.values | values, self.table.options), (self.steps, self.count))
 
     @cached_property

@@ -34,8 +34,8 @@ from .nesting import EPISODE_WORD, episodes_in, unwrapped
 from .reading import Reading
 from .series import end_to_end, steps_in
 from .stated import from_content
-from .table import Table, counted_steps, finish, share_out
-from .values import Ragged, Values, as_json_rows, described, flatten, plain, unused
+from .table import Table, counted_steps, finish, share_out, with_rows
+from .values import Values, described, flatten, plain, unused
 
 BY_LABEL, BY_ORDER = "label", "order"  # answers of `episode_numbers` that are no columns
 
@@ -120,11 +120,14 @@ def _tables(loaded: Loaded, member: Member, content: Any, layout: Layout, readin
         layout = structs.replace(layout, lists={place or ".": "steps"}, keys={})
     with blaming(reading.source.path_of(member.first)):
         tables = episodes_in(content, layout, reading, member.name, place)
+    if member.has_steps:
+        tables[0].values = with_rows(tables[0].values, reading.options)
     if CHUNK in member.template:
         spelling = spelling_of(loaded.layout, spelling_key(loaded.part, member))
 
         def read_chunk(path: Path) -> Values:
-            return episodes_in(reading.load(path, spelling), layout, reading, member.name, place)[0].values
+            chunk = episodes_in(reading.load(path, spelling), layout, reading, member.name, place)[0]
+            return with_rows(chunk.values, reading.options, chunk.length)
 
         values = end_to_end([reading.source.path_of(name) for name in member.files[""]], read_chunk, reading)
         return [SourceEpisode(counted_steps(values, reading.options), values, is_whole=False)]
@@ -296,7 +299,7 @@ def table_of_episodes(name: str, column: str, reading: Reading) -> tuple[Values,
             names = np.array(list(content), object)
         texts = [] if names is None else [str(each).replace("\\", "/").rstrip("/") for each in names.tolist()]
         rows = {normalised(without_suffix(text).rpartition("/")[2]): row for row, text in enumerate(texts)}
-        values = {key: as_json_rows(value) if isinstance(value, Ragged) else value for key, value in values.items()}
+        values = with_rows(values, reading.options)
         sized = {key: value for key, value in values.items() if isinstance(value, ARRAYS) and value.ndim}
         return {key: value for key, value in sized.items() if len(value) == len(texts) or not texts}, rows
 

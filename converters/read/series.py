@@ -10,7 +10,7 @@ import numpy as np
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.protocol import EMPTY
 from rolloutstore.ingest.recipe import Spelling
-from rolloutstore.ingest.rows import ARRAYS, LazyRows, blaming, joined, mapped, row_bytes, whole
+from rolloutstore.ingest.rows import ARRAYS, LazyRows, RaggedRows, blaming, joined, mapped, row_bytes, whole
 
 from .. import containers
 from .nesting import unwrapped
@@ -66,6 +66,9 @@ def end_to_end(paths: Sequence[Path], read: Callable[[Path], Values], reading: R
     values = dict(tables[0].values)
     for key, first in tables[0].arrays.items():
         if len(first) != tables[0].steps:
+            continue
+        if any(isinstance(table.values.get(key), RaggedRows) for table in tables):
+            values[key] = joined([table.arrays[key] for table in tables])
             continue
         for path, table in zip(paths, tables, strict=True):
             if getattr(table.arrays.get(key), "shape", None) != (table.steps, *first.shape[1:]):

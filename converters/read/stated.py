@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,9 @@ def _copied(node: Any, depth: int) -> Any:
         return {key: _copied(node[key], depth + 1) for key in node.keys()}  # noqa: SIM118
     if isinstance(node, list | tuple):
         return [_copied(child, depth + 1) for child in node]
-    if isinstance(node, np.memmap | np.generic | LazyRows) or not hasattr(node, "__array__"):
+    if is_dataclass(node) or isinstance(node, SimpleNamespace):
+        return _copied(vars(node), depth + 1)
+    if isinstance(node, np.memmap | np.generic | np.ma.MaskedArray | LazyRows) or not hasattr(node, "__array__"):
         return node
     return np.asarray(node.detach().cpu() if hasattr(node, "detach") else node).copy()
 

@@ -24,10 +24,21 @@ from rolloutstore.ingest.names import (
 )
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.protocol import DROPPED, Attribute, NotRolloutsError, SourceEpisode, Unstorable
-from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, item, mapped, read_ahead, row_bytes, span, whole
+from rolloutstore.ingest.rows import (
+    ARRAYS,
+    Array,
+    EncodedRows,
+    RaggedRows,
+    item,
+    mapped,
+    read_ahead,
+    row_bytes,
+    span,
+    whole,
+)
 
 from .reading import Reading
-from .values import Ragged, Values, WithGaps, as_json_rows, described, flatten, unused
+from .values import Ragged, Values, WithGaps, as_rows, described, flatten, shape_of, unused
 
 _BOOKKEEPING = ("meta/", "metadata/", "next/", "next.", "collector/")
 _OTHER_FLAGS = dict.fromkeys(("isterminal", "isdone", "isterminated"), "terminated")
@@ -122,7 +133,7 @@ class Table:
     def vector(self, key: str) -> NDArray[Any] | None:
         """The array under `key`, if it has one value a row."""
         array = self.arrays.get(key)
-        if array is None or math.prod(array.shape[1:]) != 1:
+        if array is None or math.prod(array.shape[1:]) != 1 or isinstance(array, RaggedRows):
             return None
         if key not in self._vectors:
             self._vectors[key] = whole(array).reshape(-1)
@@ -162,12 +173,14 @@ def share_out(values: Values, episodes: list[SourceEpisode], reading: Reading, *
         rows = len(value.items) if isinstance(value, Ragged) else len(value) if key in table.arrays else -1
         is_timed = isinstance(value, EncodedRows) or (key in table.roles and head_of(key) == key)
         if isinstance(value, Ragged) and rows == steps != count:
-            value = as_json_rows(value)
+            value = as_rows(value, table.roles.get(key))
         if isinstance(value, Attribute) and count > 1 and is_whole_file:
             _add_attribute(key, value.value, reading)
             continue
         if isinstance(value, Ragged) and rows == count:
-            shares = [flatten(Attribute(each), reading, key) for each in value.items]
+            pairs = zip(value.items, episodes, strict=True)
+            have_steps = all(shape_of(each)[:1] in ((own.length,), (own.length + 1,)) for each, own in pairs)
+            shares = [flatten(each if have_steps else Attribute(each), reading, key) for each in value.items]
         elif not isinstance(value, ARRAYS) or not value.ndim:
             shares = [{key: described(value) if isinstance(value, Ragged) else value}] * count
         elif rows in (steps, steps + count) or (rows != count and (is_timed or is_near(rows, steps))):
@@ -196,14 +209,14 @@ def _own_rows(key: str, array: Array, episodes: list[SourceEpisode], reading: Re
     return [{key: span(rows, max(0, at), max(0, at + length))} for at, length in zip(starts, lengths, strict=False)]
 
 
-def _copied(key: str, array: Array, steps: int, reading: Reading) -> Attribute | Unstorable:
+def _copied(key: str, array: Array, steps: int, reading: Reading) -> Any:
     """For an array beside several episodes, with a row neither for each step nor for each episode."""
     is_large = len(array) * row_bytes(array) > _MAX_SHARED_BYTES
     if may_be_a_stream(array.dtype, array.shape) and bare(key) == key and not under(key, "metadata"):
         return Unstorable(f"it has {len(array):,} rows for {steps:,} steps, so it may have another rate")
     if is_large:
         return Unstorable("it has a row neither for each step nor for each episode", is_data=False)
-    return Attribute(whole(array))
+    return described(array) if isinstance(array, RaggedRows) else Attribute(whole(array))
 
 
 def _add_attribute(key: str, array: Array, reading: Reading) -> None:
@@ -213,6 +226,14 @@ def _add_attribute(key: str, array: Array, reading: Reading) -> None:
         reading.attrs[key] = str(whole(array).tolist())  # JSON has no NaN or infinity
     else:
         reading.attrs[unused(key, reading.attrs)] = whole(array).tolist()
+
+
+def with_rows(values: Values, options: Options, steps: int | None = None) -> Values:
+    """Once the first axis is known to be time, lists that do not stack become arrays, if they have about `steps`."""
+    lists = {key: value for key, value in values.items() if isinstance(value, Ragged)}
+    timed = [key for key, value in lists.items() if steps is None or is_near(len(value.items), steps)]
+    roles = Table(values, options).roles if timed else {}
+    return values | {key: as_rows(lists[key], roles.get(key)) for key in timed} if timed else values
 
 
 def finish(episode: SourceEpisode, options: Options) -> None:
@@ -226,7 +247,7 @@ def finish(episode: SourceEpisode, options: Options) -> None:
             value = Ragged(value.tolist(), "")
         if isinstance(value, Ragged):
             is_timed = is_near(len(value.items), episode.length) or key in table.roles or len(value.items) > 32
-            values[key] = as_json_rows(value) if is_timed else described(value)
+            values[key] = as_rows(value, table.roles.get(key)) if is_timed else described(value)
         elif key in table.arrays and value.shape == (1,) and may_be_a_value:
             values[key] = Attribute(item(value, 0))
     acted = {key: values[key] for key, role in table.roles.items() if follows_action(role)}

@@ -1,20 +1,38 @@
 """Turns nested dicts and lists into named arrays: `{"obs": {"pixels": ...}}` gives `obs/pixels`."""
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
 from functools import partial
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.format.schema import Column
 from rolloutstore.ingest.limits import check_depth
 from rolloutstore.ingest.names import head_of, usual_role
 from rolloutstore.ingest.pictures import with_red_and_blue_swapped
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, Unstorable
-from rolloutstore.ingest.rows import ARRAYS, BLOCK_BYTES, Array, LazyRows, mapped, read_ahead, row_bytes, whole
+from rolloutstore.ingest.rows import (
+    ARRAYS,
+    BLOCK_BYTES,
+    Array,
+    LazyRows,
+    RaggedRows,
+    mapped,
+    read_ahead,
+    row_bytes,
+    whole,
+)
+from rolloutstore.pictures import is_picture
 
 from ..containers.cells import is_missing, spelled_number
 from ..containers.pictures import images_in
@@ -25,6 +43,7 @@ Values = dict[str, Any]  # each is an array, `Ragged`, `Attribute` or `Unstorabl
 MAX_TUPLE = 10
 A_VIDEO_A_ROW = "it has a video in each row"
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
+_PLAIN = frozenset({int, float, bool, str, list, type(None)})
 _LEAST_IMAGE_BYTES = 64
 
 
@@ -55,6 +74,12 @@ def unused(name: str, taken: Container[str]) -> str:
 
 def plain(node: Any) -> Any:
     """One level of `node` as a dict or list, if it is something like one."""
+    if type(node) in _PLAIN:
+        return node
+    if isinstance(node, np.ma.MaskedArray):
+        return (
+            np.ma.filled(node.astype(np.result_type(node.dtype, np.float32)), np.nan) if node.mask.any() else node.data
+        )
     if isinstance(node, ARRAYS):
         if node.dtype.names:
             return _fields(node)
@@ -63,7 +88,26 @@ def plain(node: Any) -> Any:
         return _fields(np.asarray(node))
     if isinstance(node, Mapping):
         return {str(key): value for key, value in node.items()}
-    return list(node) if isinstance(node, tuple | deque) else node
+    return list(node) if isinstance(node, tuple | deque | range) else _simple(node)
+
+
+def _simple(node: Any) -> Any:
+    """Python's own kinds of value as NumPy's, or as text."""
+    if isinstance(node, datetime) and node.tzinfo:
+        node = node.astimezone(timezone.utc).replace(tzinfo=None)
+    if isinstance(node, date):
+        return np.datetime64(node, "us")
+    if isinstance(node, timedelta):
+        return np.timedelta64(node)
+    if isinstance(node, Decimal | Fraction):
+        return float(node)
+    if isinstance(node, set | frozenset):
+        return sorted(node, key=repr)  # a set has no order, and Python's changes from run to run
+    if isinstance(node, bytearray):
+        return bytes(node)
+    if isinstance(node, Enum):
+        return plain(node.value)
+    return str(node) if isinstance(node, time | PurePath | UUID) else node
 
 
 def _fields(array: Any) -> dict[str, Any]:
@@ -129,30 +173,57 @@ def as_rgb(value: Any, reading: Reading) -> Any:
 
 def described(value: Any) -> Any:
     """`value` as a per-episode value."""
-    if isinstance(value, Ragged):
-        value = _json_texts([value.items], ())
+    if isinstance(value, Ragged | RaggedRows):
+        value = _json_texts([value.items if isinstance(value, Ragged) else value], ())
     return Attribute(value) if isinstance(value, ARRAYS) else value
 
 
-def as_json_rows(value: Ragged) -> NDArray[Any] | Unstorable:
-    """A text for each item. Numbers of changing shape are refused, since text would be of no use for training."""
-    if value.reason == A_VIDEO_A_ROW or all(_is_numeric(item, 0) for item in value.items):
+def as_rows(value: Ragged, role: str | None = None) -> Any:
+    """A row for each item: of changing length if they are numbers that differ in their first axis, else JSON text."""
+    if value.reason == A_VIDEO_A_ROW:
         return Unstorable(value.reason)
-    return _json_texts(value.items, (len(value.items),))
+    rows = [_numbers_in(item) for item in value.items]
+    if any(row is None for row in rows):
+        return _json_texts(value.items, (len(rows),))
+    filled = [row for row in rows if 0 not in row.shape] or rows
+    shapes = Counter(row.shape for row in filled)
+    (usual, votes), deepest = shapes.most_common(1)[0], max(shapes, key=len)
+    is_frames = filled[0].dtype.kind == "u" and is_picture(filled[0].dtype, usual) and min(usual[:2]) > 8
+    has_a_slip = role is not None and len(usual) < 2 and len(rows) - votes <= max(1, len(rows) // 10) < votes
+    if is_frames or has_a_slip:  # a row that was cut off, say, and nothing that changes by nature
+        return Unstorable(value.reason)
+    # A text file of one line, or a list that NumPy has squeezed, holds one item without its axis.
+    if any(shape[1:] != deepest[1:] != shape for shape in shapes):
+        return _json_texts(value.items, (len(rows),))
+    return RaggedRows.of(rows, Column(np.result_type(*{row.dtype for row in filled}), deepest[1:]))
 
 
-def _is_numeric(node: Any, depth: int) -> bool:
-    check_depth(depth)
-    if isinstance(node := plain(node), list):
-        return all(_is_numeric(item, depth + 1) for item in node)
-    return node is None or isinstance(node, _NUMBERS) or (isinstance(node, ARRAYS) and node.dtype.kind in "biuf")
+def _numbers_in(item: Any) -> Any:
+    """As an array, or None if it holds anything else."""
+    if item is None:
+        return np.zeros(0)
+    try:
+        array = _leaf(np.array(item) if isinstance(item, list) else item)
+    except (ValueError, TypeError):
+        return None
+    return array if isinstance(array, ARRAYS) and not array.dtype.hasobject else None
 
 
-def _json_texts(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any] | Unstorable:
+def _json_texts(items: list[Any], shape: tuple[int, ...]) -> Any:
     def listed(node: Any) -> Any:
+        if isinstance(node, Unstorable) and not node.is_data:
+            return None
+        if isinstance(node, np.datetime64 | np.timedelta64):
+            return str(node)
+        if isinstance(node, complex):
+            return [node.real, node.imag]
+        if (simple := plain(node)) is not node:
+            return simple
+        if isinstance(node, bytes):
+            return _leaf(node).tolist()
         if isinstance(node, (*ARRAYS, np.generic)):
-            return np.asarray(node[:] if isinstance(node, LazyRows) else node).tolist()
-        return node.decode() if isinstance(node, bytes) else list(node)
+            return (node[:] if isinstance(node, LazyRows) else node).tolist()
+        raise TypeError
 
     try:
         texts = [
@@ -184,7 +255,8 @@ def _leaf(node: Any) -> Any:
     if isinstance(node, Ragged | Unstorable):
         return node
     if isinstance(node, str | bytes):
-        return _texts([node], ())
+        texts = _texts([node], ())
+        return np.frombuffer(node, np.uint8) if isinstance(texts, Ragged) and isinstance(node, bytes) else texts
     if isinstance(node, (*_NUMBERS, complex, np.generic)):
         node = np.asarray(node)
     if not isinstance(node, ARRAYS):
@@ -197,15 +269,19 @@ def _leaf(node: Any) -> Any:
     if kind == "c":
         return np.stack([whole(node).real, whole(node).imag], axis=-1)
     if kind == "O":
-        return node if node.ndim == 1 else Unstorable("it is too large a number")  # the former is text from a list
+        return node if node.ndim == 1 else _texts([str(whole(node).item())], ())  # text from a list, or a huge number
+    if kind == "V":
+        return np.frombuffer(whole(node).tobytes(), np.uint8).reshape(*node.shape, node.dtype.itemsize)
     return node if kind in "biuf" and node.dtype.itemsize <= 8 else Unstorable(f"its dtype is {node.dtype}")
 
 
-def _texts(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any] | Unstorable:
+def _texts(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any] | Ragged | Unstorable:
     try:
         texts = [item.decode() if isinstance(item, bytes) else item.encode().decode() for item in items]
-    except UnicodeError:
-        return Unstorable("it is bytes that are not text")
+    except UnicodeEncodeError:
+        return Unstorable("it is text that is not valid Unicode")
+    except UnicodeDecodeError:
+        return Ragged([np.frombuffer(item.encode() if isinstance(item, str) else item, np.uint8) for item in items], "")
     return np.array(texts, object).reshape(shape)
 
 
@@ -239,7 +315,8 @@ def _stacked(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
     if all(isinstance(row, Ragged) for row in rows) and is_tuple(present[0]) and len(set(map(len, present))) == 1:
         return {str(at): [item and item[at] for item in items] for at in range(len(present[0]))}
     faults = [row for row in rows if isinstance(row, Unstorable) and row != EMPTY]
-    return faults[0] if faults else Ragged(items, "its rows differ in kind or shape")
+    is_faulty = faults and (len(faults) == len(rows) or any(fault.is_data for fault in faults))
+    return faults[0] if is_faulty else Ragged(items, "its rows differ in kind or shape")
 
 
 def _words_and_numbers(items: list[Any], reading: Reading, name: str, depth: int) -> Any:
@@ -257,14 +334,15 @@ def _words_and_numbers(items: list[Any], reading: Reading, name: str, depth: int
     return _texts(["" if item is None else item if item in texts else str(item) for item in items], (len(items),))
 
 
-def _numbers(items: list[Any]) -> NDArray[Any] | Unstorable:
+def _numbers(items: list[Any]) -> NDArray[Any]:
+    """They become text if no dtype holds all of them exactly, as with seeds of 128 bits."""
     array = np.array(items)
     integers = (item for item in items if isinstance(item, int | np.integer))
     if array.dtype.kind == "f" and np.abs(array).max() >= 2.0**53 and any(float(i) != int(i) for i in integers):
         if all(isinstance(item, int | np.integer) and item >= 0 for item in items):
             return np.array([int(item) for item in items], np.uint64)
-        return Unstorable("no dtype holds all of its numbers exactly")
-    return Unstorable("it has too large a number") if array.dtype.hasobject else array
+        array = np.array(items, object)
+    return np.array(list(map(str, items)), object) if array.dtype.hasobject else array
 
 
 def _stacked_arrays(items: list[Any], rows: list[Any]) -> Any:
@@ -273,8 +351,9 @@ def _stacked_arrays(items: list[Any], rows: list[Any]) -> Any:
     if shapes == {(), (1,)}:
         rows, shapes = [whole(row).reshape(()) for row in rows], {()}
     if len(shapes) > 1:
-        odd = next(at for at, row in enumerate(rows) if row.shape != rows[0].shape)
-        return Ragged(items, f"its shape changes from {rows[0].shape} to {rows[odd].shape} at row {odd}")
+        usual = Counter(row.shape for row in rows).most_common(1)[0][0]
+        odd = next(at for at, row in enumerate(rows) if row.shape != usual)
+        return Ragged(items, f"its shape changes from {usual} to {rows[odd].shape} at row {odd}")
     if any(dtype.hasobject for dtype in dtypes):
         return Ragged(items, "it has several texts a row")
     shape, given_dtype = shapes.pop(), np.result_type(*dtypes)
@@ -283,11 +362,10 @@ def _stacked_arrays(items: list[Any], rows: list[Any]) -> Any:
     dtype = given_dtype if given_dtype.kind == "f" else np.result_type(given_dtype, np.float32)
     given, filler = iter(rows), np.full(shape, np.nan, dtype)
     filled = _lazy_stack([filler if item is None else next(given) for item in items], shape, dtype)
-    is_missing_row = np.array([item is None for item in items])
-    return WithGaps(filled, is_missing_row, given_dtype) if isinstance(filled, ARRAYS) else filled
+    return WithGaps(filled, np.array([item is None for item in items]), given_dtype)
 
 
-def _lazy_stack(rows: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | Unstorable:
+def _lazy_stack(rows: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """The rows may be in memory already, and stacking frames at once would double that."""
     if not shape:
         return _numbers([row[()] for row in rows])

@@ -20,6 +20,7 @@ RESERVED_VALUES = ("id", "length", "source")
 MAX_ROW_BYTES = 1 << 30
 MAX_AXES = 16
 WIDE_ROW_BYTES = 1024
+_RAGGED_BYTES = 1 << 15
 _T = TypeVar("_T")
 
 
@@ -81,6 +82,11 @@ def extra_rows(column: Column) -> int:
 
 def is_one_number(column: Column) -> bool:
     return not column.in_array.is_text and math.prod(column.shape) == 1
+
+
+def usual_row_bytes(column: Column) -> int:
+    """For reading a few MB at a time, where the size of rows of changing length is not known yet."""
+    return _RAGGED_BYTES if column.is_ragged else column.row_bytes
 
 
 def is_wide(column: Column) -> bool:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +31,7 @@ from rolloutstore.ingest.names import (
 from rolloutstore.ingest.options import Options, is_named, option
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, SourceEpisode, UnsettledError
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.rows import ARRAYS, LazyRows, mapped, span, whole
+from rolloutstore.ingest.rows import ARRAYS, Array, LazyRows, as_ragged, blank_rows, mapped, span, whole
 from rolloutstore.ingest.survey import TEXT, Field, Shapes, shapes_of
 from rolloutstore.writing.new_segment import EpisodeData
 
@@ -47,7 +47,7 @@ class Rule(Struct, frozen=True):
     name: str = ""
     role: str | None = None
     dtype: str = ""
-    shape: tuple[int, ...] = ()  # of a row, or of a whole per-episode value
+    shape: tuple[int | None, ...] = ()  # of a row, or of a whole per-episode value
     cast: bool = False  # the user chose the dtype, so floats may round
     final: bool = False
     history: int = 0
@@ -79,11 +79,11 @@ def codecs_for(rules: Rules, options: Options) -> str | dict[str, str]:
     return chosen
 
 
-def common_dtype(dtypes: set[str], shape: tuple[int, ...]) -> str | None:
+def common_dtype(dtypes: set[str], shape: tuple[Any, ...]) -> str | None:
     """The dtype that holds them all, unless a mix would hide a change of scale, as between kinds of frames."""
     if len(dtypes) == 1:
         return next(iter(dtypes))
-    if TEXT in dtypes or (len(shape) > 1 and dtypes & {"bool", "uint8", "uint16"}):
+    if TEXT in dtypes or (len(shape) > 1 and None not in shape and dtypes & {"bool", "uint8", "uint16"}):
         return None
     if "uint64" in dtypes and not any(name.startswith("float") for name in dtypes):
         return "uint64"  # NumPy would choose float64, which rounds seeds
@@ -155,7 +155,7 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
             notes.leave_out(repr(key), faults[0].reason)
         return Rule(NOTHING)
     if not sound:
-        return Rule(COLUMN, role=role, dtype="uint8", may_lack=True)  # `fitted` then refuses each episode that has it
+        return Rule(VALUE, dtype=TEXT)  # `fitted` then refuses each episode that has it
     if _is_per_episode(key, role, sound, options):
         shapes = {each.field.shape for each in sound}
         dtype = common_dtype({each.field.dtype for each in sound}, ())
@@ -163,12 +163,12 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
             return Rule(VALUE, dtype=TEXT, as_json=True)
         return Rule(VALUE, dtype=dtype, shape=shapes.pop())
     sound = [each for each in sound if each.field.shape] or sound
-    shape = _majority((each.field.shape[1:], each.episodes) for each in sound)
-    sound = [each for each in sound if each.field.shape[1:] == shape]
+    shape = _row_shape(sound, role)
+    sound = [each for each in sound if _has_rows_of(shape, each.field)]
     dtypes = {each.field.dtype for each in sound}
     is_everywhere = sum(each.episodes for each in seen) == total and EMPTY not in faults
     may_lack = not is_everywhere and (head_of(key) in _INFOS or EMPTY in faults) and role not in CORE
-    if may_lack and TEXT not in dtypes:
+    if may_lack and TEXT not in dtypes and None not in shape:
         dtypes = {np.result_type("float32", *dtypes).name}
     dtype = common_dtype(dtypes, shape) or _majority((each.field.dtype, each.episodes) for each in sound)
     if len(dtypes) > 1 and common_dtype(dtypes, shape):
@@ -178,13 +178,30 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
     return Rule(COLUMN, role=role, dtype=dtype, shape=shape, history=history, may_lack=may_lack)
 
 
+def _row_shape(seen: list[_Seen], role: str | None) -> tuple[Any, ...]:
+    """Rows have changing length if they do in any episode, or if each episode has its own number of vectors."""
+    if ragged := [(each.field.shape[1:], each.episodes) for each in seen if None in each.field.shape]:
+        return _majority(ragged)
+    usual = _majority((each.field.shape[1:], each.episodes) for each in seen)
+    agreeing = sum(each.episodes for each in seen if each.field.shape[1:] == usual)
+    is_usual = 2 * agreeing > sum(each.episodes for each in seen)
+    if is_usual or len(usual) < 2 or role == "action" or pictures.is_picture(DTYPES[seen[0].field.dtype], usual):
+        return usual
+    return (None, *usual[1:]) if all(each.field.shape[2:] == usual[1:] for each in seen) else usual
+
+
+def _has_rows_of(shape: tuple[Any, ...], field: Field) -> bool:
+    own = field.shape[1:]
+    return own == shape or (None in shape and len(own) == len(shape) and own[1:] == shape[1:])
+
+
 def _is_per_episode(key: str, role: str | None, seen: list[_Seen], options: Options) -> bool:
     if any(under(key, name) for name in options.per_episode):
         return True
     if _majority((each.field.is_value or not each.field.shape, each.episodes) for each in seen):
         return True
     field, lengths = seen[0].field, {each.steps for each in seen}
-    if field.is_frames or (role is not None and "/" not in key):
+    if field.is_frames or any(None in each.field.shape for each in seen) or (role is not None and "/" not in key):
         return False
     if len({each.field.shape for each in seen}) > 1:
         # Its size changes, but is always small and never that of the episode: a list of goals, say.
@@ -299,15 +316,17 @@ def _check_field(key: str, field: Field, rule: Rule, options: Options) -> None:
     if field.fault or rule.as_json:
         return
     shape = field.shape if rule.kind == VALUE else field.shape[1:]
-    if shape != rule.shape or (rule.kind == COLUMN and (field.is_value or not field.shape)):
+    has_rows = bool(field.shape) and not field.is_value and _has_rows_of(rule.shape, field)
+    if not (shape == rule.shape if rule.kind == VALUE else has_rows):
         usual = f"rows of {rule.shape}" if rule.kind == COLUMN else rule.shape
         text = f"the shape changes: {key!r} is {field.shape} here, and the other episodes have {usual}."
-        if len(shape) == len(rule.shape) and pictures.is_resized_unasked(key, DTYPES[rule.dtype], rule.shape):
-            height, width = rule.shape[1:] if pictures.has_channels_first(rule.shape) else rule.shape[:2]
+        wanted = rule.column
+        if len(shape) == len(wanted.shape) and pictures.is_resized_unasked(key, wanted.dtype, wanted.shape):
+            height, width = wanted.shape[1:] if pictures.has_channels_first(wanted.shape) else wanted.shape[:2]
             text += f" Use --resize {height}x{width} (resize=({height}, {width})) to give all frames one size."
         raise SourceError(f"{text} {_or_drop(key, 'Use')}")
     is_cast = (rule.cast or rule.may_lack) and TEXT not in (field.dtype, rule.dtype)
-    if not is_cast and common_dtype({field.dtype, rule.dtype}, shape) != rule.dtype:
+    if not is_cast and common_dtype({field.dtype, rule.dtype}, rule.shape) != rule.dtype:
         text = f"the dtype changes: {key!r} is {field.dtype} here, and {rule.dtype} in the other episodes."
         if TEXT not in (field.dtype, rule.dtype):
             text += f" To cast all to one in a new store, use --dtypes {key}={np.result_type(field.dtype, rule.dtype)}."
@@ -333,24 +352,29 @@ def stored_form(episode: SourceEpisode, rules: Rules, options: Options, source: 
         if rule.kind == VALUE and isinstance(array, ARRAYS) and 0 not in array.shape:
             meta[rule.name] = _as_text(whole(array)) if rule.dtype == TEXT else cast(whole(array))
         elif rule.kind == COLUMN and key in aligned.rows:
-            rows = span(array, aligned.rows[key].start, aligned.rows[key].stop)
-            columns[rule.name] = rows if rows.dtype == DTYPES[rule.dtype] else mapped(rows, cast)
+            columns[rule.name] = _as_stored(span(array, aligned.rows[key].start, aligned.rows[key].stop), rule, cast)
             if rule.history:
                 before = episode.history[key]
-                history[rule.name] = mapped(span(before, len(before) - rule.history, len(before)), cast)
+                history[rule.name] = _as_stored(span(before, len(before) - rule.history, len(before)), rule, cast)
         elif rule.kind == COLUMN:
-            columns[rule.name] = _blank_rows(aligned.steps + rule.final, rule)
+            columns[rule.name] = _as_stored(blank_rows(aligned.steps + rule.final, rule.column), rule, cast)
     return EpisodeData(aligned.steps, columns, history, meta, source)
+
+
+def _as_stored(rows: Array, rule: Rule, cast: Callable[[NDArray[Any]], NDArray[Any]]) -> Array:
+    if not rule.column.is_ragged:
+        return rows if rows.dtype == DTYPES[rule.dtype] else mapped(rows, cast)
+    own = as_ragged(rows)
+    return LazyRows((len(own), *rule.shape), rule.dtype, lambda a, b: np.fromiter(map(cast, own[a:b]), object, b - a))
 
 
 def _as_text(array: NDArray[Any]) -> str:
     is_plain_text = array.dtype.hasobject and not array.ndim
-    return str(array.item()) if is_plain_text else json.dumps(array.tolist(), ensure_ascii=False)
-
-
-def _blank_rows(count: int, rule: Rule) -> LazyRows:
-    filler, dtype = "" if rule.dtype == TEXT else np.nan, DTYPES[rule.dtype]
-    return LazyRows((count, *rule.shape), dtype, lambda a, b: np.full((b - a, *rule.shape), filler, dtype))
+    return (
+        str(array.item())
+        if is_plain_text
+        else json.dumps(array.tolist(), default=np.ndarray.tolist, ensure_ascii=False)
+    )
 
 
 def _cast(rows: NDArray[Any], rule: Rule, what: str) -> NDArray[Any]:

@@ -16,18 +16,19 @@ from rolloutstore.api import Store
 from rolloutstore.errors import ArgumentError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import read_manifest
+from rolloutstore.format.schema import Column, usual_row_bytes
+from rolloutstore.format.storage import slices
 from rolloutstore.ingest.columns import NOTHING, VALUE, Rules, codecs_for, step_columns, stored_form
 from rolloutstore.ingest.journal import Journal, Ranges, episode_name, from_ranges, note_edits, part_name, read_journals
 from rolloutstore.ingest.names import numbers_in, under
 from rolloutstore.ingest.protocol import Part
 from rolloutstore.ingest.recipe import Recipe
 from rolloutstore.ingest.report import listed, section
-from rolloutstore.ingest.rows import blocks
 from rolloutstore.ingest.source import Lister, Listing, Source, source_path
 from rolloutstore.ingest.survey import read_part, survey
 from rolloutstore.pictures import block_means
 from rolloutstore.platform import usable_cores
-from rolloutstore.store.episode import Episode
+from rolloutstore.store.episode import Episode, history_of
 from rolloutstore.store.snapshot import latest_snapshot
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.urls import store_root
@@ -221,12 +222,14 @@ def _difference(stored: Episode, wanted: EpisodeData, rules: Rules, lossy: Colle
     if missing := [name for name in wanted.columns if name not in stored.keys()]:  # noqa: SIM118
         return f"the store has no column {missing[0]!r}"
     pairs: list[tuple[str, str, Any, Any]] = [(n, repr(n), stored[n], rows) for n, rows in wanted.columns.items()]
-    pairs += [(n, f"the history of {n!r}", stored.history(n), rows) for n, rows in wanted.history.items()]
+    for name, rows in wanted.history.items():
+        pairs.append((name, f"the history of {name!r}", history_of(snapshot_of(stored).column(name)), rows))
     for name, what, ours, theirs in pairs:
-        match = _look_alike if name in lossy else _same
+        column = Column(ours.dtype, ours.shape[1:])
+        match = _look_alike if name in lossy else _same_rows if column.is_ragged else _same
         if ours.shape != theirs.shape:
             return f"{what} has the shape {theirs.shape}, and {ours.shape} in the store"
-        for block in blocks(theirs):
+        for block in slices(len(theirs), usual_row_bytes(column)):
             a, b = ours[block], theirs[block]
             if not match(a, b):
                 row = next((row for row in range(len(a)) if not match(a[row : row + 1], b[row : row + 1])), 0)
@@ -246,6 +249,10 @@ def _same(a: NDArray[Any], b: NDArray[Any]) -> bool:
     if a.dtype.hasobject or b.dtype.hasobject:
         return bool(a.tolist() == b.tolist())
     return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def _same_rows(a: Any, b: Any) -> bool:
+    return all(map(_same, a, b))
 
 
 def _look_alike(a: NDArray[Any], b: NDArray[Any]) -> bool:

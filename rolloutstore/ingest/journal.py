@@ -203,12 +203,12 @@ def _like(rule: Rule, stored: Column, what: str, may_cut: bool) -> Rule:
         return rule  # the store widens it
     has_same_rows = (own.final, own.history) == (stored.final, stored.history)
     has_spare_rows = own.final >= stored.final and own.history >= stored.history
-    if own.shape != stored.shape:
+    if own.shape != stored.shape and not (stored.is_ragged and own.shape and own.shape[1:] == stored.item.shape):
         way_out = "Use `resize` or `gray` if these are frames, or another store"
     elif common_dtype({rule.dtype, dtype}, rule.shape) != dtype:
         way_out = "Use `dtypes` to cast it"
     elif not (has_same_rows or (has_spare_rows and may_cut)):
         way_out = f"Use {option('trim')} to cut the extra rows" if has_spare_rows else "Use another store"
     else:
-        return replace(rule, dtype=dtype, final=stored.final, history=stored.history)
+        return replace(rule, dtype=dtype, shape=stored.shape, final=stored.final, history=stored.history)
     raise SourceError(f"{what} is {own}, and the store's is {stored}. {way_out}.")

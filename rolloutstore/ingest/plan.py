@@ -1,6 +1,5 @@
 """Decides what a run writes. The plan alone cuts the segments, so any workers give the same store."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest
-from rolloutstore.format.schema import DTYPES, following_renames
+from rolloutstore.format.schema import following_renames
 from rolloutstore.ingest.align import Aligned, trimmed_rows_note
 from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, codecs_for, fitted, settle
 from rolloutstore.ingest.journal import Entry, Journal, Ranges, fit_to_store, from_ranges, to_ranges
@@ -17,7 +16,7 @@ from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.pictures import PICTURES_CHANGED
 from rolloutstore.ingest.protocol import Part, UnsettledError
 from rolloutstore.ingest.report import Notes, Problem, refusal, some
-from rolloutstore.ingest.survey import LOOSE_JPEG, Shapes, Survey, SurveyedPart
+from rolloutstore.ingest.survey import LOOSE_JPEG, Field, Shapes, Survey, SurveyedPart
 from rolloutstore.messages import counted
 from rolloutstore.writing.new_segment import SEGMENT_BYTES
 
@@ -164,7 +163,7 @@ def working_bytes(rules: Rules, shapes: Shapes, options: Options) -> int:
         if rule.kind == NOTHING:
             continue
         rows = shapes.length + rule.final + rule.history if rule.kind == COLUMN else 1
-        size = rows * math.prod(rule.shape) * DTYPES[rule.dtype].itemsize
+        size = rows * (rule.column.row_bytes + fields.get(key, Field()).ragged_bytes)
         if rule.kind == COLUMN and len(rule.shape) > 1 and key in fields:
             encoding, own = choice.encoding_for(rule.name, rule.column), fields[key].encoding
             is_kept = bool(own) and (encoding.keeps_loose_files if own == LOOSE_JPEG else encoding.automatic)

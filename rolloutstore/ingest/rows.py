@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore.errors import RolloutStoreError, SourceError
 from rolloutstore.format.disk import storage_errors
+from rolloutstore.format.schema import Column
 from rolloutstore.media import encoded as media
 
 BLOCK_BYTES = 4 << 20
@@ -62,9 +63,9 @@ class LazyRows:
     __slots__ = ("_read", "dtype", "is_bgr", "shape", "within")
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: DTypeLike, read: _Read, within: _ReadWithin | None = None
+        self, shape: tuple[Any, ...], dtype: DTypeLike, read: _Read, within: _ReadWithin | None = None
     ) -> None:
-        self.shape = tuple(map(int, shape))
+        self.shape: tuple[Any, ...] = tuple(None if size is None else int(size) for size in shape)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self._read, self.within = read, within
         self.is_bgr = False  # a container sets this if its file says that red and blue are swapped
@@ -74,7 +75,7 @@ class LazyRows:
         return len(self.shape)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         start, stop, _ = rows.indices(len(self))
@@ -107,6 +108,28 @@ class EncodedRows(LazyRows):
         return EncodedRows(shape, self.dtype, lambda a, b: self[start + a : start + b], encoded)
 
 
+class RaggedRows(LazyRows):
+    """Rows of changing length, which `row(index)` gives. Like a text, each counts as one object in a slice."""
+
+    __slots__ = ("item", "row", "usual_bytes")
+
+    def __init__(self, count: int, item: Column, row: Callable[[int], Any], usual_bytes: int) -> None:
+        def read(start: int, stop: int) -> NDArray[Any]:
+            rows = (np.asarray(whole(row(at)), item.dtype).reshape(-1, *item.shape) for at in range(start, stop))
+            return np.fromiter(rows, object, stop - start)
+
+        super().__init__((count,), object, read)
+        self.item, self.row, self.usual_bytes = item, row, usual_bytes
+
+    @classmethod
+    def of(cls, rows: Sequence["Array"], item: Column) -> "RaggedRows":
+        numbers = sum(math.prod(row.shape) for row in rows)
+        return cls(len(rows), item, rows.__getitem__, numbers * item.dtype.itemsize // max(1, len(rows)))
+
+    def span(self, start: int, stop: int) -> "RaggedRows":
+        return RaggedRows(stop - start, self.item, lambda at: self.row(start + at), self.usual_bytes)
+
+
 Array = NDArray[Any] | LazyRows
 ARRAYS = (np.ndarray, LazyRows)
 
@@ -126,8 +149,33 @@ def from_file(
     return LazyRows(shape, dtype, checked(read), checked(within) if within else None)
 
 
+def as_ragged(array: Array) -> RaggedRows:
+    """Also of rows that happen to have one length."""
+    if isinstance(array, RaggedRows):
+        return array
+    ahead = read_ahead(array)
+    return RaggedRows(len(array), Column(array.dtype, array.shape[2:]), lambda at: ahead[at : at + 1], row_bytes(array))
+
+
+def blank_rows(count: int, column: Column) -> LazyRows:
+    """Of NaN, of "", or without items."""
+    if column.is_ragged:
+        return RaggedRows(count, column.item, lambda at: np.zeros(0, column.dtype), 0)
+    filler, shape = "" if column.is_text else np.nan, column.shape
+    return LazyRows((count, *shape), column.dtype, lambda a, b: np.full((b - a, *shape), filler, column.dtype))
+
+
+def stored_kind(array: Array) -> Column:
+    """The dtype and shape of a row."""
+    if isinstance(array, RaggedRows):
+        return Column(array.item.dtype, (None, *array.item.shape))
+    return Column(array.dtype, array.shape[1:])
+
+
 def row_bytes(array: Array) -> int:
-    return math.prod(array.shape[1:]) * int(array.dtype.itemsize)
+    if isinstance(array, RaggedRows):
+        return array.usual_bytes + array.dtype.itemsize
+    return int(math.prod(array.shape[1:]) * array.dtype.itemsize)
 
 
 def whole(array: Array) -> NDArray[Any]:
@@ -150,6 +198,9 @@ def span(array: Array, start: int, stop: int) -> Array:
 
 def item(array: Array, index: int) -> Array:
     """`array[index]`, still unread unless it is a scalar."""
+    if isinstance(array, RaggedRows):
+        row: Array = array[index : index + 1][0]
+        return row
     if not isinstance(array, LazyRows) or array.ndim == 1:
         return array[index : index + 1].reshape(array.shape[1:])
     if (within := array.within) and row_bytes(array) > BLOCK_BYTES:
@@ -173,9 +224,18 @@ def joined(parts: Sequence[Array]) -> Array:
     """The parts end to end, still unread."""
     if len(parts) == 1:
         return parts[0]
+    starts = [0, *accumulate(map(len, parts))]
+    if ragged := [part for part in parts if isinstance(part, RaggedRows)]:
+        own = list(map(as_ragged, parts))
+        kind = Column(np.result_type(*(part.item.dtype for part in own)), ragged[0].item.shape)
+
+        def row(index: int) -> Any:
+            at = bisect_right(starts, index) - 1
+            return own[at].row(index - starts[at])
+
+        return RaggedRows(starts[-1], kind, row, ragged[0].usual_bytes)
     if parts[0].dtype.hasobject:
         return np.concatenate([whole(part) for part in parts])
-    starts = [0, *accumulate(map(len, parts))]
 
     def read(start: int, stop: int) -> NDArray[Any]:
         needed = range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
@@ -184,9 +244,34 @@ def joined(parts: Sequence[Array]) -> Array:
     return LazyRows((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read)
 
 
+def taken(array: Array, rows: NDArray[np.int64]) -> Array:
+    """`array[rows]`, still unread, for rows that mostly rise. They may repeat and skip, and frames stay encoded."""
+    if isinstance(array, RaggedRows):
+        return RaggedRows(len(rows), array.item, lambda at: array.row(int(rows[at])), array.usual_bytes)
+    if not isinstance(array, LazyRows) and array.dtype.hasobject:
+        return array[rows]
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        if not isinstance(array, LazyRows):
+            return array[rows[start:stop]]
+        distinct, places = np.unique(rows[start:stop], return_inverse=True)
+        # One read of narrow rows is quicker than many, but frames that nobody wants should not be decoded.
+        skips = np.diff(distinct) > (1 if isinstance(array, EncodedRows) else 64)
+        is_new_block = np.diff(distinct * row_bytes(array) // BLOCK_BYTES) > 0
+        runs = np.split(distinct, np.flatnonzero(skips | is_new_block) + 1)
+        return np.concatenate([array[run[0] : run[-1] + 1][run - run[0]] for run in runs])[places]
+
+    shape = (len(rows), *array.shape[1:])
+    if isinstance(array, EncodedRows):
+        return EncodedRows(shape, array.dtype, read, None if array.encoded is None else array.encoded.taken(rows))
+    return LazyRows(shape, array.dtype, read)
+
+
 def reordered(array: Array, order: NDArray[np.int64], axes: int = 1) -> Array:
     """`array[order]`, where its first `axes` axes count as one. A large one passes through a temporary file."""
     shape = (len(order), *array.shape[axes:])
+    if isinstance(array, RaggedRows):
+        return taken(array, order)
     if not isinstance(array, LazyRows):
         if array.dtype.hasobject:
             return array.reshape(shape)[order]
@@ -242,7 +327,7 @@ def by_chunks(array: LazyRows, chunk_rows: int) -> LazyRows:
 
 def read_ahead(array: Array) -> Array:
     """The same rows, fetched a block at a time: short episodes would otherwise cost a read each."""
-    if not isinstance(array, LazyRows) or isinstance(array, EncodedRows) or row_bytes(array) > BLOCK_BYTES:
+    if not isinstance(array, LazyRows) or isinstance(array, EncodedRows | RaggedRows) or row_bytes(array) > BLOCK_BYTES:
         return array
     step = BLOCK_BYTES // max(1, row_bytes(array))
     return _cached(array, lambda start, stop: max(stop, start + step))

@@ -15,7 +15,7 @@ from rolloutstore.ingest.pictures import with_pictures_changed
 from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
 from rolloutstore.ingest.report import Notes, Problem, progress_bar
-from rolloutstore.ingest.rows import EncodedRows, row_bytes
+from rolloutstore.ingest.rows import EncodedRows, RaggedRows, row_bytes
 from rolloutstore.ingest.source import Listing, Source, reader
 from rolloutstore.media.encoded import encoded_of
 from rolloutstore.workers import Workers
@@ -28,12 +28,13 @@ class Field(NamedTuple):
     """What one episode has under one key."""
 
     dtype: str = ""
-    shape: tuple[int, ...] = ()
+    shape: tuple[Any, ...] = ()  # (rows, None, ...) where the rows have changing length
     history: int = 0
     is_value: bool = False  # it is a per-episode value, whatever its shape
     is_frames: bool = False  # it is a step column, however many rows it has
     encoding: str = ""  # "video", "jpeg" or LOOSE_JPEG, if a store could keep its bytes
     fault: Unstorable | None = None
+    ragged_bytes: int = 0  # about those of one row of changing length
 
 
 class Shapes(NamedTuple):
@@ -167,6 +168,9 @@ def _field(value: Any, history: int) -> Field:
         return Field(fault=array)
     if 0 in array.shape:
         return Field(fault=EMPTY)
+    if isinstance(array, RaggedRows):
+        size = 1 << array.usual_bytes.bit_length()  # rounded, so that episodes can share their `Shapes`
+        return Field(_dtype_name(array.item.dtype), (len(array), None, *array.item.shape), history, ragged_bytes=size)
     if row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
         return Field(fault=Unstorable(f"a row of {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"))
     encoded, encoding = encoded_of(array), ""

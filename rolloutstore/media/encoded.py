@@ -86,6 +86,10 @@ class EncodedRows(ABC):
         other.settings |= {} if self.is_swapped else {"bgr": 1}
         return other
 
+    @abstractmethod
+    def taken(self, rows: Indices) -> "EncodedRows":
+        """These rows, which may repeat and skip, without decoding."""
+
     @property
     @abstractmethod
     def frame_bytes(self) -> int:

@@ -51,6 +51,12 @@ class JpegRows(EncodedRows):
     def frame_bytes(self) -> int:
         return sum(map(len, self.files(len(self) // 2, len(self) // 2 + 1)))
 
+    def taken(self, rows: Indices) -> "JpegRows":
+        def read(start: int, stop: int) -> list[Any]:
+            return [self._read(row, row + 1)[0] for row in (rows[start:stop] + self._first).tolist()]
+
+        return JpegRows(len(rows), read, loose=self.is_loose, row_shape=self.shape[1:], settings=self.settings)
+
     def files(self, start: int, stop: int) -> list[bytes]:
         """Without padding. Each is whole, and has the rows' shape."""
         start, stop, _ = slice(start, stop).indices(len(self))

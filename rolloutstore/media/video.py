@@ -54,6 +54,9 @@ class VideoRows(EncodedRows):
             return self.track.positions[self.packets] / float(self.fps or 1)
         return self._times[self._first : self._first + len(self)]
 
+    def taken(self, rows: Indices) -> "VideoRows":
+        return VideoRows(self.track, self.packets[rows], row_shape=self.shape[1:], settings=self.settings)
+
     @property
     def frames_per_read(self) -> float:
         """How many frames it takes, on average, to get one at random."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import UnknownColumnError
-from rolloutstore.format.schema import extra_rows
+from rolloutstore.format.schema import extra_rows, usual_row_bytes
 from rolloutstore.format.storage import ColumnWriter, joined_items, slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.draw import locate
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
 
 _ADDRESS_BYTES = 32  # the memory that it takes to address one row
-_RAGGED_BYTES = 1 << 15  # what a row of changing length is taken to have, before it is read
 
 
 class Places(NamedTuple):
@@ -131,8 +130,7 @@ class ColumnView:
     def scan(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """The first `counts[i]` steps of each episode, joined and cut into pieces of a few megabytes."""
         bounds = np.concatenate([[0], np.cumsum(counts)])
-        row_bytes = _RAGGED_BYTES if self.column.is_ragged else self.column.row_bytes
-        for part in slices(int(bounds[-1]), row_bytes + _ADDRESS_BYTES):
+        for part in slices(int(bounds[-1]), usual_row_bytes(self.column) + _ADDRESS_BYTES):
             positions = np.arange(part.start, part.stop)
             owners = locate(bounds, positions)
             yield self.read(owners, positions - bounds[owners], cached=False)

@@ -105,3 +105,49 @@ def test_any_column_may_have_a_final_row(tmp_path, format, name):
     columns = {"obs": np.arange(5.0), "action": np.ones(5), "time": np.arange(5), name: np.arange(6.0)}
     episodes = [(columns, {}, {})]
     assert_holds(converted(exported(tmp_path, write(tmp_path / "s", episodes), format)), episodes)
+
+
+def ragged_episodes(lengths):
+    rng, episodes = np.random.default_rng(0), usual_episodes(lengths)
+    for (columns, _, history), length in zip(episodes, lengths, strict=True):
+        columns["points"] = [rng.random((n, 3), "f4") for n in rng.integers(0, 6, length + 1)]
+        columns["robot/hits"] = [rng.random(n) > 0.5 for n in rng.integers(0, 12, length)]
+        columns["even"] = [np.arange(4, dtype="u8") + np.uint64(2**63)] * length
+        columns["none"] = [np.zeros((0, 2), "f2")] * length
+        history["points"] = [rng.random((n, 3), "f4") for n in (2, 0)]
+    return episodes
+
+
+@pytest.mark.parametrize("format", ["npz", "series", "parquet", "zarr"])
+@pytest.mark.parametrize("lengths", [(9, 3, 14), (3, 3), (1,)])
+def test_rows_of_changing_length_come_back(tmp_path, format, lengths, monkeypatch):
+    monkeypatch.setattr(storage, "SLICE_BYTES", 150_000)
+    episodes, names = ragged_episodes(lengths), ["points", "robot/hits", "even", "none"]
+    store = write(tmp_path / "s", episodes, ragged=names)
+    back = converted(exported(tmp_path, store, format))
+    assert back.schema == store.schema
+    for episode, (columns, _, history) in zip(back, episodes, strict=True):
+        for name in names:
+            for found, rows in ((episode[name], columns[name]), (episode.history(name), history.get(name, []))):
+                for row, wanted in zip(found, rows, strict=True):
+                    assert_same(row, wanted)
+
+
+def test_stock_readers_get_rows_of_changing_length(tmp_path):
+    episodes = ragged_episodes((4, 3))
+    store, clouds = write(tmp_path / "s", episodes, ragged=["even", "none"]), episodes[0][0]["points"]
+    with np.load(exported(tmp_path, store, "npz") / "episode_000000.npz") as file:
+        assert_same(np.split(file["items_points"], np.cumsum(file["points"]))[2], clouds[2])
+    root = zarr.open_group(exported(tmp_path, store, "zarr"), mode="r")
+    assert_same(np.split(root["items_points"][:], np.cumsum(root["data/points"][:]))[3], clouds[3])
+    assert pq.read_table(exported(tmp_path, store, "parquet"))["points"][1].as_py() == clouds[1].tolist()
+
+
+@pytest.mark.parametrize("format", ["minari", "lerobot"])
+def test_formats_without_lists_refuse_and_the_way_out_works(tmp_path, format):
+    episodes = [({**c, "obs": c["obs"][1:]}, m, h) for c, m, h in ragged_episodes((4, 3))]
+    store = write(tmp_path / "s", episodes, ragged=["even", "none"], attrs={"fps": 10})
+    with pytest.raises(rs.SchemaError, match=r"'points' has rows of changing length.*Name the other columns"):
+        rs.export(store, tmp_path / "out-v0", format=format, stand_ins=True)
+    assert not (tmp_path / "out-v0").exists()
+    rs.export(store, tmp_path / "out-v0", format=format, stand_ins=True, columns=["obs", "action", "reward"])

@@ -84,7 +84,7 @@ def test_every_kind_of_leaf(src, convert):
     }
     rlds(src / "1.0.0", group(steps=sequence(leaves)), {"train": [[{f"steps/{k}": v for k, v in stored.items()}]]})
     episode = convert()[0]
-    assert episode["ragged"][:].tolist() == ["[0]", "[1, 2]", "[3, 4, 5]"]
+    assert [row.tolist() for row in episode["ragged"]] == [[0], [1, 2], [3, 4, 5]]
     for name, values in wanted.items():
         np.testing.assert_array_equal(episode[name][:], values, strict=True)
     assert episode["text"][:].tolist() == ["a", "", "c"]
