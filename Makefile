@@ -66,5 +66,5 @@ $(CAMERA_PEERS)/installed: $(CAMERA_PEERS)/bin/python $(BUILD_INPUTS)
 	touch $@
 
 .venv/installed-%: .venv/with-pip $(BUILD_INPUTS)
-	$(BIN)/python -m pip install --quiet --group $* --editable '.[hdf5,dask,remote,gym,video]'
+	$(BIN)/python -m pip install --quiet --group $* --editable '.[hdf5,dask,remote,gym,video,ros]'
 	touch $@

@@ -104,7 +104,7 @@ def audit(
     Weak signs then count for nothing.
     """
     episodes, marks = [episode for episode in episodes if episode.length], layout.marks or {}
-    if options.says_where_to_cut:
+    if options.says_where_to_cut or episodes[0].is_on_one_clock:
         return
     part = _Joined(episodes, layout, options)
     if part.table.steps != part.steps:
@@ -305,5 +305,5 @@ def _why_it_is_data(other: Leftover, rest: Rest, listing: Listing, lengths: Sequ
     if other.has_roles and rows > 2:
         return f"it holds observations or actions, {unjoined}"
     if rows > 16 and (count == 1 or (not rest.is_complete and rows * other.runs > steps)):
-        return f"it has {rows:,} rows, and the data {steps:,} steps. It may have another rate, and nothing is resampled"
+        return f"it has {rows:,} rows, and the data {steps:,} steps. It may have another rate, and has no times"
     return None

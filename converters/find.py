@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from rolloutstore.errors import ArgumentError, SourceError, StorageError
+from rolloutstore.format.disk import storage_errors
 from rolloutstore.ingest.limits import STREAMED_RATIO, Budget, check_depth
 from rolloutstore.ingest.names import under
 from rolloutstore.ingest.protocol import FolderFormat, Part, is_store
@@ -23,6 +24,7 @@ from rolloutstore.ingest.rows import blaming
 from rolloutstore.ingest.source import Source, files_under
 
 from . import containers
+from .containers import bags
 from .containers.streams import check_file_present, open_decompressed
 from .read.groups import media_kind
 from .read.reading import Reading
@@ -31,7 +33,7 @@ from .read.stated import InFolder
 FRAMES = "<frames>"  # what the files of the option `frames` are listed under, if they are outside the source
 _LITTER = re.compile(
     r"\..*|~\$.*|.*~|__MACOSX|__pycache__|(eh)?thumbs\.db|desktop\.ini|Icon\r|lost\+found|@eaDir"
-    r"|\$RECYCLE\.BIN|System Volume Information|.*:Zone\.Identifier|_SUCCESS",
+    r"|\$RECYCLE\.BIN|System Volume Information|.*:Zone\.Identifier|_SUCCESS|.*\.db3-(shm|wal)",
     re.IGNORECASE,
 )
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".bak", ".lock")
@@ -121,6 +123,12 @@ class Walk:
         names = [entry.name for entry in entries]
         if not self.source.read and not folder.startswith(FRAMES) and self._take_named_format(folder, names, is_chosen):
             return
+        if not self.source.read and (listed := bags.listed_files(path / bags.METADATA)) is not None:
+            if missing := [name for name in listed if name not in names]:
+                text = f"{path}: its {bags.METADATA} lists {some(missing)}, which is missing."
+                self.parts.append(Part(name=folder or ".", files=(), detail=Unreadable(text)))
+                return
+            entries = [entry for entry in entries if entry.name != bags.METADATA]
         for entry in entries:
             name = posixpath.join(folder, entry.name)
             if not entry.is_dir():
@@ -172,6 +180,25 @@ class Walk:
                 self.size += size
             else:
                 self.files[name] = size
+                if name.lower().endswith(bags.PACKED):
+                    self._packed_bag(name)
+
+    def _packed_bag(self, name: str) -> None:
+        """It is unpacked for the length of the run, since its messages are read in any order."""
+        scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=self._scratch, ignore_cleanup_errors=True)
+        path = self.source.path_of(name)
+        target, status = Path(self._cleanup.enter_context(scratch), path.name), path.stat()
+        try:
+            with blaming(path), open_decompressed(path, STREAMED_RATIO) as data, target.open("wb") as file:
+                while block := data.read(1 << 20):
+                    with storage_errors("unpack a bag into the folder that TMPDIR names"):
+                        file.write(block)
+        except SourceError as error:
+            del self.files[name]
+            self.parts.append(Part(name=name, files=(name,), detail=Unreadable(str(error))))
+            return
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+        self._add_place(name, target)
 
     def _is_dropped(self, name: str) -> bool:
         patterns = [pattern for pattern in self.source.options.drop if fits_patterns(name, [pattern])]

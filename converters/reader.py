@@ -24,6 +24,7 @@ from .formats import FORMATS
 from .guess.groups import Grouping, guess_groups
 from .guess.layout import describe, guess_layout, structure_of, with_spelling, with_spelling_of, without_spelling
 from .guess.series import Looker
+from .guess.splits import with_splits_joined
 from .guess.words import ONE_EPISODE
 from .read import stated
 from .read.groups import ITEM, Files, media_kind, parts_of, sort_files, with_unique_names
@@ -55,6 +56,7 @@ def list_parts(source: Source, destination: Path, cleanup: ExitStack, scratch: P
         files, _ = sort_files(source.recipe.groups, [name for name in names if not source.recipe.ignores(name)])
     groups = source.recipe.groups
     parts = with_unique_names([*walk.parts, *(part for group in groups for part in parts_of(group, files))])
+    parts = with_splits_joined(parts, source)
     if not parts:
         raise _nothing_to_convert(start, source, walk.files)
     for group in grouping.groups:

@@ -11,7 +11,7 @@ from rolloutstore.ingest.protocol import Container, FileFormat, FolderFormat
 from rolloutstore.ingest.recipe import Spelling
 from rolloutstore.ingest.source import BUILT_IN, GROUP
 
-from . import arrow, hdf5, numpy, pickles, text, zarr
+from . import arrow, bags, hdf5, numpy, pickles, text, zarr
 from .streams import also_compressed, open_decompressed
 
 _NUMPY = Container(read=numpy.read, suffixes=(*also_compressed(".npy"), ".npz"))
@@ -22,12 +22,14 @@ TEXT = Container(
     read=lambda path: text.read(path, Spelling()),
     suffixes=(*text.JSON_SUFFIXES, *text.TABLE_SUFFIXES, *text.WORDS_SUFFIXES),
 )
+BAG = Container(read=lambda path: bags.Bag((path,)), suffixes=bags.SUFFIXES)
 _BUILT_IN = (
     _NUMPY,
     HDF5,
     PICKLE,
     MATLAB,
     TEXT,
+    BAG,
     Container(read=arrow.read_parquet, suffixes=(".parquet", ".pq")),
     Container(read=arrow.read_arrow, suffixes=(".arrow", ".feather")),
     Container(read=zarr.read, suffixes=(".zarr.zip",), markers=zarr.MARKERS),

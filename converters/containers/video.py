@@ -46,6 +46,7 @@ def read_video(source: Path | bytes, place: str = "", track: int = 0) -> Video:
             return rows[start:stop]
 
     frames = EncodedRows(rows.shape, rows.dtype, read, rows if isinstance(rows, VideoRows) else None)
+    frames.times = rows.times
     fps = None if rows.fps is None else int(rows.fps) if rows.fps.denominator == 1 else float(rows.fps)
     return Video(frames, rows.times, fps)
 

@@ -12,6 +12,7 @@ from . import (
     rlds,
     rllib,
     robomimic,
+    ros,
     sb3,
     tianshou,
     torchrl,
@@ -19,6 +20,7 @@ from . import (
 
 FORMATS = (
     exported.FORMAT,
+    ros.FORMAT,
     sb3.FORMAT,
     tianshou.FORMAT,
     torchrl.BUFFER,

@@ -1,7 +1,9 @@
 """Whether files of the same form are columns of one episode, and what the columns of files are called."""
 
+import posixpath
 import re
 
+from rolloutstore.ingest.clocks import Times
 from rolloutstore.ingest.names import usual_role
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import UnsettledError
@@ -11,6 +13,7 @@ from ..read.cameras import camera_names
 from ..read.groups import without_suffix, words_of
 from ..read.values import unused
 from .series import MOST_CAMERAS, Series, role_in_name, spread
+from .times import run_together
 
 MOST_COLUMNS = 256
 _SPLIT = re.compile(r"(?i)(.*[_\-])?(train(ing)?|val(id|idation)?|test(ing)?|eval|dev|success|fail(ure|ed)?)([_\-].*)?")
@@ -35,6 +38,15 @@ def are_columns(rivals: list[Series], slot: int | None, others: list[Series]) ->
         return True
     if first.facts.is_complete or (slot is not None and all(map(_SPLIT.fullmatch, _names(rivals, slot)))):
         return False
+
+    # What their times say. Logs that differ only in a number may be robots or environments that ran side by side.
+    may_be_streams = not is_number or (slot is not None and first.follows_camera_word(slot))
+    if may_be_streams and keys and "file" not in told:
+        for key in spread(keys, 2):
+            if not run_together([_times(series, own[key], others) for series, own in zip(rivals, runs, strict=True)]):
+                break
+        else:
+            return True
 
     # What their names say.
     if slot is not None and is_number:
@@ -74,6 +86,17 @@ def are_columns(rivals: list[Series], slot: int | None, others: list[Series]) ->
         f"{option('boundaries', 'folder')}. For {count * len(rivals):,} episodes, one for each of them, use "
         f"{option('boundaries', 'file')}."
     )
+
+
+def _times(series: Series, run: list[str], others: list[Series]) -> Times | None:
+    """Its own, or those in a file beside it: one whose name begins with its own, or the only one in its folder."""
+    if series.times is not None:
+        return series.times_of(run)
+    path = posixpath.dirname(run[0]) if series.has_steps else without_suffix(run[0])
+    files = {name: other for other in others if other.has_only_times for name in other.files.values()}
+    found = [name for name in files if re.match(rf"{re.escape(path)}(?![0-9A-Za-z])", name)]
+    found = found or [name for name in files if posixpath.dirname(name) == posixpath.dirname(path)]
+    return files[found[0]].times_of(found) if len(found) == 1 else None
 
 
 def _names(rivals: list[Series], slot: int) -> list[str]:

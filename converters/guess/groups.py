@@ -27,6 +27,7 @@ from .layout import guess_episode_numbers
 from .marks import are_chunks
 from .series import FEW_ROWS, MOST_CAMERAS, Looker, Series, find_series, spread
 from .steps import find_steps
+from .times import run_together
 
 ReadPart = Callable[[Part], list[SourceEpisode]]
 
@@ -83,6 +84,7 @@ def _first_leader(waiting: list[Series]) -> Series | None:
         return waiting[0]
     tables = [series for series in waiting if series.is_timed and not series.media]
     cameras = [series for series in waiting if series.is_timed and series.media]
+    tables = [series for series in tables if not series.has_only_times] or ([] if cameras else tables)
     table = max(tables, key=lambda s: (len(s.main_roles), len(s.runs()), not s.has_steps, s.total_rows), default=None)
     camera = max(cameras, key=lambda series: series.total_rows, default=None)
     if table and camera and not _is_log_of(table, camera):
@@ -230,18 +232,26 @@ class _Team:
         leader_rows = leader.rows_of(list(leader.files.values()))
         has_its_rows = rows - sum(lengths) in (0, len(lengths)) or is_near(rows, leader_rows)
         if series.media:
+            has_file_of_times = any(own.has_only_times and is_near(rows, own.facts.rows) for own in self.members)
+            is_stream = has_file_of_times or (first.times is not None and self._has_times_for(first))
             has_observations = any("obs" in member.roles or member.media for member in self.members)
             may_be_plots = series.media == "still" and rows <= FEW_ROWS and has_observations
-            is_its_own = is_near(rows, sum(lengths)) or (len(lengths) < 2 and not may_be_plots)
+            is_its_own = is_stream or is_near(rows, sum(lengths)) or (len(lengths) < 2 and not may_be_plots)
         else:
             has_new_role = bool(series.main_roles.difference(*(member.roles for member in self.members)))
             is_array = facts.is_bare and series.folder == leader.folder and (leader.facts.is_bare or rows <= FEW_ROWS)
             is_settings = is_one_nearby and ".json" in series.suffix and rows <= FEW_ROWS and not facts.roles
-            is_its_own = has_new_role or is_array or is_settings
+            is_stream = series.times is not None and len(series.runs()) == len(expanded) and self._has_times_for(series)
+            is_its_own = has_new_role or is_array or is_settings or is_stream
         if items or has_its_rows or is_its_own:
             self._add(expanded)
             return True
         return False
+
+    def _has_times_for(self, series: Series) -> bool:
+        """Whether a table with times is one more stream of the group's only part."""
+        times = [member.times for member in self.members if member.times is not None]
+        return len(self._lengths()) < 2 or any(run_together([own, series.times]) for own in times)
 
     def _join_by_ids(self, series: Series) -> bool:
         """Files that are numbered as the episodes inside the leader's files are, and not as those files."""
@@ -328,6 +338,8 @@ class _Team:
         if not series.is_timed:
             return True
         if series.has_steps or series.roles or series.is_uneven or series.facts.rows > FEW_ROWS:
+            return False
+        if series.times is not None and self.leader.times is not None:
             return False
         steps = self.leader.rows_of(next(iter(self.leader.grouped(self.key_slots).values())))
         return ".json" in series.suffix and (abs(series.facts.rows - steps) > 1 or self.leader.is_uneven)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from rolloutstore.errors import SourceError
 from rolloutstore.ingest.align import is_near
 from rolloutstore.ingest.names import name_pattern
 from rolloutstore.ingest.options import Options, option
@@ -34,12 +35,15 @@ from ..read.part import (
     joined_tables,
     spelling_key,
     spelling_of,
+    with_all_files,
 )
 from ..read.reading import Reading
+from ..read.streams import with_one_clock
 from ..read.table import Table, counted_steps
 from ..read.values import is_tuple, plain
 from . import axes, marks, words
 from .nesting import agreed, answers_of, guess_fields, guess_nesting
+from .times import with_times
 
 _SAMPLE_TABLES, _LONGEST_ACTION = 16, 32
 _NO_SPELLING: dict[str, Any] = asdict(Spelling()) | {"parts": {}}
@@ -125,8 +129,13 @@ def guess_layout(samples: list[Loaded], reading: Reading) -> Layout:
     layout = _with_frame_answers(layout, first, tables[0], options)
     for loaded, own in zip(samples, tables, strict=True):
         add_frames(own, loaded, layout, reading)
+    if first.stated is None or reading.source.read or any(own.streams for own in first.stated):
+        layout = with_times(layout, [table for own in tables for table in own[:_SAMPLE_TABLES]], reading)
     runs = [(loaded.part.name, run) for loaded, own in zip(samples, tables, strict=True) for run in _sample(own)]
-    if runs and (first.stated is None or options.boundaries is not None or reading.source.read):
+    runs = [(name, own) for name, run in runs for own in _on_one_clock(run, layout, reading, len(runs) == 1)]
+    if any(run.is_on_one_clock for _, run in runs):
+        layout = _with_cuts_of_streams(layout, [run for _, run in runs], options)
+    elif runs and (first.stated is None or options.boundaries is not None or reading.source.read):
         layout = _with_axes(layout, runs, first, options)
         lanes = [lane for _, run in runs for lane in _sample(split_by_axes(run, layout, reading))]
         layout = _with_cuts(layout, _sample(lanes), reading)
@@ -137,7 +146,30 @@ def guess_layout(samples: list[Loaded], reading: Reading) -> Layout:
         layout = replace(
             layout, episode_numbers=guess_episode_numbers(episodes, list(with_items[0].files), reading) or BY_ORDER
         )
+    if with_items and (layout.times or options.clock):
+        layout = with_times(layout, _sample(with_all_files(first, layout, reading.fresh())), reading)
     return layout
+
+
+def _on_one_clock(run: SourceEpisode, layout: Layout, reading: Reading, is_alone: bool) -> list[SourceEpisode]:
+    """A sample whose streams cannot be put on one clock says nothing of the others."""
+    try:
+        return with_one_clock([run], layout, reading.fresh(), is_complete=False)
+    except SourceError:
+        if is_alone:
+            raise
+        return []
+
+
+def _with_cuts_of_streams(layout: Layout, runs: list[SourceEpisode], options: Options) -> Layout:
+    """Values that are held from step to step look like marks of all kinds, so only those with usual names count."""
+    tables = [Table(run.values, options) for run in runs]
+    if options.says_where_to_cut:
+        every = options.boundaries if isinstance(options.boundaries, int) else None
+        return replace(layout, marks=_all_marks([marks.told_marks(table) for table in tables]), every=every)
+    ids = [key for table in tables for key in table.arrays if table.word(key).rpartition("/")[2] in words.EPISODE_IDS]
+    found: marks.Marks = dict.fromkeys(ids[:1], "ids") or {key: "ends" for own in tables for key in own.end_flags}
+    return replace(layout, marks=found or None) if layout.marks is None else layout
 
 
 def _with_frame_answers(layout: Layout, loaded: Loaded, episodes: list[SourceEpisode], options: Options) -> Layout:
@@ -154,7 +186,8 @@ def _with_frame_answers(layout: Layout, loaded: Loaded, episodes: list[SourceEpi
 
 def path_columns(table: Table) -> list[str]:
     texts = {key: array for key, array in table.arrays.items() if array.dtype.hasobject and array.ndim == 1}
-    return [key for key, array in texts.items() if len(array) - table.steps in (0, 1) and any(map(is_path, array[:8]))]
+    counts = {table.steps, table.steps + 1, *(len(array) for key, array in table.arrays.items() if key not in texts)}
+    return [key for key, array in texts.items() if len(array) in counts and any(map(is_path, array[:8]))]
 
 
 def _frame_numbers(table: Table, member: Member) -> str | None:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..read.axes import is_flag
 from ..read.cuts import continues
 from ..read.nesting import ALIKE, EPISODE_WORD, FIELD, inside, key_series, regrouped, unwrapped, with_episode_groups
 from ..read.values import MAX_TUPLE, Ragged, Values, is_tuple, plain, shape_of
+from .times import run_together, times_in
 from .words import FRAME_NUMBERS, STEP_COUNTERS
 
 _S = TypeVar("_S")
@@ -56,6 +58,23 @@ def _some(items: list[Any]) -> list[Any]:
     """A sample without the empty ones."""
     sample = items if len(items) <= 2 * _SAMPLE else items[:_SAMPLE] + items[-_SAMPLE:]
     return [item for item in map(unwrapped, sample) if item is not None and shape_of(item) != (0,)]
+
+
+def _times_of(node: Any) -> NDArray[np.float64] | None:
+    """Of a group of arrays, or a list of records."""
+    if isinstance(node, list):
+        records = [
+            own if isinstance(own, dict) else {f"{FIELD}0": own[0]}
+            for own in node
+            if isinstance(own, dict | list | tuple) and own
+        ]
+        node = {key: [record.get(key) for record in records] for key in next(iter(records), ())}
+    if not isinstance(node, dict):
+        return None
+    lists = {
+        key: own for key, own in node.items() if isinstance(own, list) and all(isinstance(each, Real) for each in own)
+    }
+    return times_in(node | {key: np.array(own) for key, own in lists.items()})
 
 
 def guess_nesting(trees: list[Any], place: str, given: Layout, options: Options) -> Layout:
@@ -152,6 +171,11 @@ class _Walk:
         are_groups = isinstance(sample[0], dict) or _is_run_of_records(sample[0])
         are_complete = all(map(self._has_usual_names, sample))
         have_time = are_groups and self._are_episodes_or_tables(sample)
+        if are_groups:
+            may_be_streams = not (are_complete or _EPISODE_KEY.fullmatch(pattern) or pattern == "#")
+            forms = {frozenset(own[1:] for own in _leaf_shapes(s).values()) for s in sample if isinstance(s, dict)}
+            if may_be_streams and len(keys) <= _MANY_KEYS and run_together([*map(_times_of, sample)], len(forms) > 1):
+                return "columns"
         if pattern == ALIKE:
             are_apart = (max(lengths) - min(lengths) > 1 or len(keys) > 8) and min(lengths) > 4 and not is_listed
             return "episodes" if have_time and (are_complete or are_apart) else "columns"

@@ -12,7 +12,8 @@ import numpy as np
 from msgspec import structs
 
 from rolloutstore.errors import MissingExtraError, SourceError
-from rolloutstore.ingest.names import CORE, find_roles, name_pattern, natural_key, usual_role, writable
+from rolloutstore.ingest.clocks import Times
+from rolloutstore.ingest.names import CORE, find_roles, name_pattern, natural_key, usual_role, words_in, writable
 from rolloutstore.ingest.protocol import NotRolloutsError
 from rolloutstore.ingest.recipe import Layout, Spelling
 from rolloutstore.ingest.rows import blaming
@@ -27,10 +28,12 @@ from ..read.motion import Motion
 from ..read.nesting import EPISODE_WORD, FIELD, episodes_in, unwrapped
 from ..read.reading import Reading
 from ..read.series import one_step
+from ..read.streams import TIME_WORDS
 from ..read.table import Table
 from ..read.values import flatten, is_tuple, shape_of
 from .layout import is_one_step, path_columns
 from .nesting import guess_nesting
+from .times import times_in
 
 # A hash, or a number. A decimal point belongs to the number, except in a version such as 1.2.3.
 _UUID, _HEX = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", r"(?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{8,}"
@@ -207,6 +210,31 @@ class Series:
 
     def rows_of(self, run: Sequence[str]) -> int:
         return len(run) if self.has_steps else self.look(run[0]).rows
+
+    def times_of(self, run: Sequence[str]) -> Times | None:
+        """Those in a table, or in the names of a run of steps."""
+        if self.media in ("gif", "video"):
+            return None
+        if self.has_steps:
+            return times_in({"": np.zeros(len(run))}, run)
+        table = self.look(run[0]).table
+        if table is None or self.look(run[0]).kind != "table":
+            return None
+        return times_in({self.label: table.values["array"]} if self.look(run[0]).is_bare else table.values)
+
+    @cached_property
+    def times(self) -> Times | None:
+        """Of its first run."""
+        return self.times_of(next(iter(self.runs().values())))
+
+    @cached_property
+    def has_only_times(self) -> bool:
+        """Whether it is a file of times for something else. A frame number may stand beside them."""
+        arrays = list(self.facts.table.arrays.values()) if self.facts.table else []
+        floats = [array for array in arrays if array.dtype.kind == "f"]
+        is_narrow = 0 < len(arrays) < 3 and len(floats) < 2 and all(array.shape[1:] in ((), (1,)) for array in arrays)
+        is_named = len(arrays) == 1 or not TIME_WORDS.isdisjoint(words_in(self.label))
+        return is_narrow and is_named and not self.has_steps and self.times is not None
 
     def some_lengths(self) -> list[int]:
         return [self.rows_of(run) for run in spread(list(self.runs().values()), 3)]

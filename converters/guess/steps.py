@@ -1,9 +1,15 @@
 """Tells the series whose files are single steps from those whose files have many steps each."""
 
 import re
+from itertools import chain
+
+import numpy as np
+
+from rolloutstore.ingest.clocks import Times, period_of
 
 from ..read.groups import ANY, STEP, STEP_NAME, Key
 from .series import FEW_ROWS, MOST_CAMERAS, Series, is_one_picture
+from .times import YEAR_2000, times_in
 
 _POINTS = re.compile(r"(?i).*(lidar|velodyne|cloud|points|pcd|scan|depth).*")
 _FRAME = re.compile(r"(?i)(frame|step|t|im|img|image|rgb)?")
@@ -69,6 +75,8 @@ def _has_a_file_for_each_step(series: Series, all_slots: dict[Series, list[int]]
     slots = all_slots[series]
     if not series.media and (series.facts.kind == "broken" or _are_surely_episodes(series, slots)):
         return False
+    if _are_samples(series, slots, others):
+        return True
     is_in_folder = not series.is_in_file_name(slots[-1])
     if is_in_folder and series.follows_episode_word(slots[-1]):
         return False
@@ -80,6 +88,21 @@ def _has_a_file_for_each_step(series: Series, all_slots: dict[Series, list[int]]
         if twin.has_steps or _are_surely_episodes(twin, all_slots.get(twin, [])) or (is_log and twin.is_smooth):
             return False
     return bool(series.media) or _is_counted_by(series, slots, others) or _looks_like_steps(series, slots, twins)
+
+
+def _are_samples(series: Series, slots: list[int], others: list[Series]) -> bool:
+    """Whether its names are times since 1970 that come quickly, and something else has times that run beside them."""
+
+    def times_of(own: Series, steps: list[int]) -> Times | None:
+        run = next(iter(own.grouped([slot for slot in own.open_slots if slot not in steps]).values()))
+        return times_in({"": np.zeros(len(run))}, run)
+
+    times = times_of(series, slots)
+    if times is None or times[0] < YEAR_2000 or len(times) <= FEW_ROWS // 2 or period_of(times) > 1:
+        return False
+    theirs = (times_of(own, _step_slots(own)) if len(own.files) > len(times) / 8 > 1 else None for own in others)
+    tables = (own.times_of([own.first]) for own in others if not own.media and not own.has_steps)
+    return any(own is not None and own[0] < times[-1] and times[0] < own[-1] for own in chain(theirs, tables))
 
 
 def _have_same_numbers(one: Series, other: Series) -> bool:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import head_of, natural_key, numbers_in, writable
 from rolloutstore.ingest.options import option
-from rolloutstore.ingest.protocol import Attribute, SourceEpisode, Unstorable
+from rolloutstore.ingest.protocol import Attribute, Origin, SourceEpisode, Unstorable
 from rolloutstore.ingest.rows import blaming
 
 from ..containers import pictures
@@ -74,6 +75,8 @@ def step_numbers(paths: Sequence[Path | str]) -> list[int] | None:
 def check_no_hole(paths: Sequence[Path], what: str) -> None:
     """Numbers that mostly rise by one stride must always do so. Times seldom do, so they pass."""
     numbers = step_numbers(paths) or []
+    if min(numbers, default=0) > 9e8:
+        return  # times since 1970, however even they are
     gaps = [after - before for before, after in pairwise(numbers)]
     stride = min(gaps, default=1)
     if stride and (gaps.count(stride) * 2 < len(gaps) or any(gap % stride for gap in gaps)):
@@ -106,6 +109,8 @@ def attach_by_number(
         with blaming(paths[numbers[0]].parent):
             raise SourceError(f"frame {missing[0]} is missing, though a row has that {key!r}.")
     spare = set(paths) - set(wanted)
+    if episodes[0].is_on_one_clock:
+        spare = set()  # the report counts them as samples that are left out
     before = sorted(number for number in spare if number < wanted[0])
     if len(episodes) == 1 and before and before[-1] + 1 == wanted[0]:
         check_no_hole([paths[number] for number in (*before, wanted[0])], "frame")
@@ -129,7 +134,7 @@ def is_path(text: Any) -> bool:
 
 def attach_by_paths(episodes: list[SourceEpisode], keys: Sequence[str], folder: Path, reading: Reading) -> None:
     """The columns `keys` hold paths, as seen from wherever the log in `folder` was written."""
-    finder = _Finder(folder, reading)
+    finders = cache(partial(_Finder, reading=reading))
     for episode in episodes:
         table = Table(dict(episode.values), reading.options)
         texts = {
@@ -144,8 +149,10 @@ def attach_by_paths(episodes: list[SourceEpisode], keys: Sequence[str], folder: 
         cameras = [[key] for key in stills]
         names = camera_names(list(episode.values), "obs" in table.roles.values(), cameras) if stills else []
         for key, own in texts.items():
+            log = episode.origins.get(key, Origin()).files[:1]
+            finder = finders(reading.source.path_of(log[0]).parent if log else folder)
             name, paths = names[stills.index(key)] if key in stills else key, [finder.find(text, key) for text in own]
-            if len(episodes) == len(texts) == 1 and len(paths) == episode.length:
+            if len(episodes) == len(texts) == 1 and len(paths) == episode.length and not episode.is_on_one_clock:
                 paths = _with_final_frame(paths)
             reading.notes.files_used += len(set(paths))
             if media_kind(paths[0].name):

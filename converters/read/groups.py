@@ -23,7 +23,7 @@ from ..containers import pictures, video
 EPISODE, NAME, STEP, STEP_NAME = "{episode}", "{name}", "{step}", "{step_name}"
 CHUNK, ITEM, ANY = "{chunk}", "{item}", "{any}"
 PLACEHOLDER = re.compile(r"(\{(?:episode|name|step|step_name|chunk|item|any)\})")
-SUFFIX = re.compile(r"(\.[A-Za-z]\w{0,8})?(\.(gz|gzip|bz2|xz|lzma|z|lz4|zst|zip))?$")
+SUFFIX = re.compile(r"(\.[A-Za-z]\w{0,8})?(\.(gz|gzip|bz2|xz|lzma|z|lz4|zst|zstd|zip|active))?$")
 _NUMBER = r"((?<![0-9])[0-9]+(?:\.[0-9]+)?(?![0-9]))"
 Key = tuple[str, ...]
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import check_depth, check_episode_count
-from rolloutstore.ingest.names import CORE, head_of, name_pattern, natural_key, usual_role, with_head
+from rolloutstore.ingest.names import CORE, head_of, name_pattern, natural_key, usual_role, with_head, words_in
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
 
 from .reading import Reading
+from .streams import TIME_WORDS
 from .table import Table, counted_steps, share_out
 from .values import Values, flatten, is_tuple, plain, shape_of, unused
 
@@ -215,6 +216,9 @@ def _without_wrapper(values: Values, reading: Reading) -> Values:
         heads = {head_of(key) for key in keys}
         if any(is_usual(head_of(key)) for key in Table(values, reading.options).arrays):
             return values
+        times = [a for key, a in Table(values, reading.options).arrays.items() if words_in(key) & TIME_WORDS]
+        if len(heads) > 1 and len(set(map(len, times))) > 1:
+            return values  # the groups are streams, which go by their names
         holders = {head_of(key) for key in keys if any(map(is_usual, key.split("/")[1:]))} or heads
         if len(holders) != 1 or usual_role(head := holders.pop()) or head in values or reading.options.mentions(head):
             return values

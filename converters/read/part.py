@@ -1,5 +1,6 @@
 """Reads one part from its files to its episodes: load, flatten, join, turn the axes, cut, and attach."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from rolloutstore.ingest.protocol import (
     EXPORT_KEY,
     Attribute,
     FileFormat,
+    Origin,
     Part,
     SourceEpisode,
     UnsettledError,
@@ -29,11 +31,12 @@ from .. import containers
 from . import cameras
 from .axes import split_by_axes
 from .cuts import cut_into_episodes
-from .groups import CHUNK, ITEM, Files, Member, media_kind, normalised, without_suffix
+from .groups import CHUNK, ITEM, Files, Member, media_kind, normalised, without_suffix, words_of
 from .nesting import EPISODE_WORD, episodes_in, unwrapped
 from .reading import Reading
 from .series import end_to_end, steps_in
 from .stated import from_content
+from .streams import with_one_clock
 from .table import Table, counted_steps, finish, share_out, with_rows
 from .values import Values, described, flatten, plain, unused
 
@@ -61,7 +64,10 @@ class Loaded:
 
 def spelling_key(part: Part, member: Member) -> str:
     """Under which key of the layout's `parts` a member's spelling is. It is "" for a part's only file."""
-    return "" if member.first == part.name else writable(name_pattern(member.first.rpartition("/")[2]))
+    names = [name_pattern(own.first.rpartition("/")[2]) for own in (member, *part.detail.members)]
+    if member.first == part.name:
+        return ""
+    return writable(names[0] if names.count(names[0]) < 3 else "/".join(member.template.split("/")[-2:]))
 
 
 def spelling_of(layout: Layout, key: str) -> Spelling:
@@ -102,6 +108,8 @@ def _content(loaded: Loaded, member: Member, files: Sequence[str], reading: Read
         container = containers.container_of(paths[0])
     if container is None and member.name and paths[0].stat().st_size:
         return Unstorable(f"no converter reads {paths[0].name}")
+    if container is containers.BAG:
+        return replace(reading.load(paths[0]), paths=tuple(paths))
     spelling = spelling_of(loaded.layout, spelling_key(loaded.part, member)) if container is containers.TEXT else None
     if not member.has_steps:
         return reading.load(paths[0], spelling)
@@ -139,11 +147,15 @@ def joined_tables(loaded: Loaded, layout: Layout, reading: Reading) -> list[Sour
     found = [] if loaded.stated is None else [("", [_copy(episode) for episode in loaded.stated])]
     for member in (member for member in loaded.members if member.template in loaded.trees):
         found.append((member.label, _tables(loaded, member, loaded.trees[member.template], layout, reading)))
+        for table in found[-1][1] if len(loaded.members) > 1 else ():
+            table.origins = dict.fromkeys(table.values, _origin(member, member.files[""], loaded))
     episodes = max((own for _, own in found), key=len, default=[SourceEpisode(0, {}, is_whole=False)])
     for label, own in (pair for pair in found if pair[1] is not episodes):
         if len(own) == len(episodes):
             for episode, other in zip(episodes, own, strict=True):
-                episode.values |= _named_apart(other.values, episode.values, label)
+                _join(
+                    episode, _named_apart(other.values, episode.values, label), next(iter(other.origins.values()), None)
+                )
                 episode.length = counted_steps(episode.values, reading.options) if other.length else episode.length
         elif len(own) == 1:
             values = {key: _listed_by_episode(key, value, len(episodes)) for key, value in own[0].values.items()}
@@ -151,6 +163,19 @@ def joined_tables(loaded: Loaded, layout: Layout, reading: Reading) -> list[Sour
         elif own:
             raise UnsettledError(f"the counts differ: it has {len(episodes):,} episodes, and {label!r} {len(own):,}.")
     return episodes
+
+
+def _origin(member: Member, files: Sequence[str], loaded: Loaded) -> Origin:
+    """Its label is what its path says, since a lone camera's column is called `obs` whatever its file is."""
+    shared = posixpath.commonpath([posixpath.dirname(own.template) for own in loaded.members if not own.is_shared])
+    levels = without_suffix(member.template).removeprefix(shared).strip("/").split("/")
+    levels = levels[:-1] if member.has_steps and len(levels) > 1 else levels
+    return Origin("/".join(filter(None, map(words_of, levels))) or member.label, tuple(files))
+
+
+def _join(episode: SourceEpisode, values: Values, origin: Origin | None) -> None:
+    episode.values |= values
+    episode.origins = {**episode.origins, **dict.fromkeys(values if origin else (), origin or Origin())}
 
 
 def _listed_by_episode(key: str, value: Any, count: int) -> Any:
@@ -164,7 +189,10 @@ def _copy(episode: SourceEpisode) -> SourceEpisode:
 
 
 def _named_apart(values: Values, taken: Values, label: str) -> Values:
-    return {unused(f"{label}/{key}", taken) if key in taken else key: value for key, value in values.items()}
+    def apart(key: str) -> str:
+        return unused(label if label.endswith(f"/{key}") else f"{label}/{key}", taken)
+
+    return {apart(key) if key in taken else key: value for key, value in values.items()}
 
 
 def _comes_after_cutting(member: Member, layout: Layout) -> bool:
@@ -178,14 +206,19 @@ def add_frames(tables: list[SourceEpisode], loaded: Loaded, layout: Layout, read
         if is_dropped(member, reading):
             share_out({member.name: DROPPED}, tables, reading, is_whole_file=False)
         elif media_kind(member.first) and not _comes_after_cutting(member, layout):
-            _add(cameras.frames_of(member, member.files[""], None, reading), tables, reading)
+            _add(
+                cameras.frames_of(member, member.files[""], None, reading),
+                _origin(member, member.files[""], loaded),
+                tables,
+                reading,
+            )
 
 
-def _add(values: Values, episodes: list[SourceEpisode], reading: Reading) -> None:
+def _add(values: Values, origin: Origin, episodes: list[SourceEpisode], reading: Reading) -> None:
     if len(episodes) > 1:
         share_out(values, episodes, reading, is_whole_file=False)
     elif episodes:
-        episodes[0].values |= values
+        _join(episodes[0], values, origin)
         if not episodes[0].is_whole:
             episodes[0].length = Table(episodes[0].values, reading.options).steps
 
@@ -239,19 +272,26 @@ def _attach(episodes: list[SourceEpisode], member: Member, loaded: Loaded, layou
             one = member._replace(files={"": files})
             values = _tables(loaded, one, _content(loaded, member, files, reading), layout, reading)[0].values
         if len(own) == 1 and own[0].length:
-            own[0].values |= _named_apart(values, own[0].values, member.label)
+            _join(own[0], _named_apart(values, own[0].values, member.label), _origin(member, files, loaded))
         else:
-            _add(values, own, reading)
+            _add(values, _origin(member, files, loaded), own, reading)
 
 
-def episodes_of(loaded: Loaded, layout: Layout, reading: Reading) -> list[SourceEpisode]:
+def with_all_files(loaded: Loaded, layout: Layout, reading: Reading) -> list[SourceEpisode]:
+    """Streams that disagree are put on one clock first, since only a table of steps can be cut."""
     tables = joined_tables(loaded, layout, reading)
     add_frames(tables, loaded, layout, reading)
-    episodes = cut_tables(tables, loaded, layout, reading)
+    episodes = cut_tables(with_one_clock(tables, layout, reading, is_complete=False), loaded, layout, reading)
     played = [episode for episode in episodes if episode.length] or episodes
     for member in loaded.members:
         if _comes_after_cutting(member, layout) and not is_dropped(member, reading):
             _attach(played, member, loaded, layout, reading)
+    return episodes
+
+
+def episodes_of(loaded: Loaded, layout: Layout, reading: Reading) -> list[SourceEpisode]:
+    episodes = with_one_clock(with_all_files(loaded, layout, reading), layout, reading, is_complete=True)
+    played = [episode for episode in episodes if episode.length] or episodes
     if layout.paths and loaded.members:
         cameras.attach_by_paths(played, layout.paths, reading.source.path_of(loaded.members[0].first).parent, reading)
     if loaded.members:

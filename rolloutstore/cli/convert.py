@@ -28,6 +28,10 @@ def _boundaries(context: click.Context, parameter: click.Parameter, values: tupl
     return int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
 
 
+def _clock(_: click.Context, __: click.Parameter, value: str | None) -> Any:
+    return float(value) if value and re.fullmatch(r"-?[\d.]*\d", value) and value.count(".") < 2 else value
+
+
 def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
     sizes = {}
     for value in values:
@@ -64,6 +68,16 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> An
 @click.option("--trim/--no-trim", help="Cut columns of unequal length to the shortest.")
 @click.option("--trim-start", is_flag=True, help="The same, but cut their first rows, so that their ends meet.")
 @click.option(
+    "--clock", metavar="STREAM|RATE", callback=_clock, help="The stream whose samples are the steps, or steps a second."
+)
+@click.option(
+    "--sample",
+    multiple=True,
+    metavar="NAME=HOW",
+    callback=_pairs,
+    help="Which sample of a stream a step gets: latest, next, nearest, linear or hold.",
+)
+@click.option(
     "--resize", multiple=True, metavar="[NAME=]HxW", callback=_sizes, help="Resize all pictures, or one column."
 )
 @click.option("--gray/--no-gray", help="Store pictures as grey.")
@@ -91,7 +105,7 @@ def convert(context: click.Context, /, src: str, dst: str, **options: Any) -> No
     Examples:
       rolloutstore convert datasets/carracing car.rollouts
       rolloutstore convert demos.hdf5 demos.rollouts --dry-run --save-recipe demos.toml
-      rolloutstore convert trials trials.rollouts --read my.py:episodes --files '*.bag'
+      rolloutstore convert trials trials.rollouts --read my.py:episodes --files '*.trial'
       rolloutstore convert runs runs.rollouts --resize 64x64 --dtypes obs=float16
     """
     # Only what was typed is passed on, since that overrides a recipe.

@@ -1,7 +1,7 @@
 """Reconciles the row counts of an episode's columns. No other module decides which rows `trim` cuts.
 
 `align` answers with the rows that each column keeps. They are ranges, since columns are paired by their order. Columns
-with clocks of their own would get their sampled rows here in the same way.
+whose times disagree never come here as they are: `clocks.py` has given them a row for each step.
 """
 
 from collections import Counter
@@ -85,7 +85,7 @@ def _mismatch(key: str, rows: int, steps: int, is_final: bool) -> str:
     if is_final and rows == steps:
         text += ", and in most episodes it has a final row besides"
     if not is_near(rows, steps):
-        text += ". It may have another rate, and nothing is resampled"
+        text += ". It may have another rate, and has no times to sample it by"
     if 2 * rows < steps:
         return f"{text}."
     return (

@@ -19,7 +19,10 @@ from rolloutstore.format.casting import checked_cast
 from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column
 from rolloutstore.ingest.align import Aligned, Counts, UnequalCountsError, align, columns_with_final_row, is_near
 from rolloutstore.ingest.names import (
+    AGE,
+    ALL,
     CORE,
+    TIME,
     find_roles,
     fits_its_name,
     follows_action,
@@ -125,6 +128,12 @@ def settle(episodes: Mapping[Shapes, int], earlier: Rules, options: Options, not
     for shapes, count in episodes.items():
         for key, field in shapes.items:
             seen[key].append(_Seen(field, shapes.length, count))
+    for key, own in list(seen.items()):
+        if all(each.field.simpler for each in own) and (key not in earlier or earlier[key].kind != COLUMN):
+            seen[key] = [each._replace(field=each.field.simpler) for each in own]
+            if all(each.field.fault for each in seen[key]):
+                del seen[key]
+                notes.names.add(key)
     usual = [key for key in seen if 2 * sum(each.episodes for each in seen[key]) >= total]
     roles = find_roles([key for key in usual if _may_have_a_role(key, seen[key], options)], options.rename)
     rules = {key: _widened(rule, seen.get(key, [])) for key, rule in earlier.items()}
@@ -167,7 +176,8 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
     sound = [each for each in sound if _has_rows_of(shape, each.field)]
     dtypes = {each.field.dtype for each in sound}
     is_everywhere = sum(each.episodes for each in seen) == total and EMPTY not in faults
-    may_lack = not is_everywhere and (head_of(key) in _INFOS or EMPTY in faults) and role not in CORE
+    is_optional = head_of(key) in _INFOS or EMPTY in faults or all(each.field.is_optional for each in sound)
+    may_lack = not is_everywhere and is_optional and role not in CORE
     if may_lack and TEXT not in dtypes and None not in shape:
         dtypes = {np.result_type("float32", *dtypes).name}
     dtype = common_dtype(dtypes, shape) or _majority((each.field.dtype, each.episodes) for each in sound)
@@ -181,7 +191,9 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
 def _row_shape(seen: list[_Seen], role: str | None) -> tuple[Any, ...]:
     """Rows have changing length if they do in any episode, or if each episode has its own number of vectors."""
     if ragged := [(each.field.shape[1:], each.episodes) for each in seen if None in each.field.shape]:
-        return _majority(ragged)
+        is_rare = 2 * sum(count for _, count in ragged) < sum(each.episodes for each in seen)
+        if not (is_rare and role and _majority(ragged) == (None,)):  # a state vector that changes its length is damaged
+            return _majority(ragged)
     usual = _majority((each.field.shape[1:], each.episodes) for each in seen)
     agreeing = sum(each.episodes for each in seen if each.field.shape[1:] == usual)
     is_usual = 2 * agreeing > sum(each.episodes for each in seen)
@@ -233,7 +245,7 @@ def _widened(rule: Rule, seen: list[_Seen]) -> Rule:
 
 def _renamed(name: str, rename: Mapping[str, str]) -> str | None:
     old = max((old for old in rename if under(name, old)), key=len, default=None)
-    return None if old is None else rename[old] + name[len(old) :]
+    return None if old is None else rename[old] + name[len(old if name.startswith(old) else old[1:]) :]
 
 
 def _named(rules: Rules, settled: set[str], keeps_names: bool, options: Options, notes: Notes) -> Rules:
@@ -245,6 +257,8 @@ def _named(rules: Rules, settled: set[str], keeps_names: bool, options: Options,
         rule = rules[key]
         usual = with_head(key, rule.role) if rule.role else key
         chosen = _renamed(key, options.rename) or _renamed(usual, options.rename)
+        if None in rule.shape and (sampled := key.removeprefix(f"{ALL}/")) != key and sampled in rules:
+            chosen = chosen or f"{ALL}/{named[sampled].name or sampled}"
         name = chosen or writable(key if keeps_names else usual)
         while name in taken or (rule.kind == VALUE and name in RESERVED_VALUES):
             if chosen or (name in taken and _renamed(taken[name], options.rename)):
@@ -268,7 +282,7 @@ def check_option_names(options: Options, rules: Rules, others: Iterable[str]) ->
     """`others` are what options may name besides the keys of `rules`."""
     usual = [with_head(key, rule.role) for key, rule in rules.items() if rule.role]
     known = [*rules, *(rule.name for rule in rules.values() if rule.name), *usual, *others]
-    for option_name in ("rename", "drop", "dtypes", "per_episode", "bgr", "codec", "resize"):
+    for option_name in ("rename", "drop", "dtypes", "per_episode", "bgr", "codec", "resize", "sample"):
         names = getattr(options, option_name) or ()
         for name in () if isinstance(names, str) else names:
             if isinstance(name, str) and name != EVERY_COLUMN and not any(under(key, name) for key in known):
@@ -284,10 +298,17 @@ def _counts(rules: Rules, shapes: Shapes) -> Counts:
     return Counts(shapes.length, {key: field.shape[0] for key, field in columns if field.shape})
 
 
+def _is_simplified(key: str, field: Field, rules: Rules) -> bool:
+    return field.simpler is not None and (key not in rules or rules[key].kind != COLUMN)
+
+
 def fitted(rules: Rules, shapes: Shapes, options: Options) -> Aligned:
     """The rows to store of such an episode. Raises a `SourceError` that says why, if it does not fit the rules."""
-    fields = shapes.fields
+    fields = {key: field.simpler if _is_simplified(key, field, rules) else field for key, field in shapes.items}
+    _check_streams(fields, rules)
     for key, field in fields.items():
+        if key not in rules and field.fault and shapes.fields[key].simpler:
+            continue
         if key not in rules:
             raise SourceError(f"it has {key!r}, which the other episodes lack. {_or_drop(key, 'Use')}")
         if rules[key].kind != NOTHING:
@@ -304,6 +325,26 @@ def fitted(rules: Rules, shapes: Shapes, options: Options) -> Aligned:
         group = {field.shape[:1] for name, field in fields.items() if head_of(name) == head_of(key)}
         is_odd_group = len(group) == 1 and rules[key].role is None  # such as all columns of one sensor's log
         raise SourceError(f"{text} {_or_drop(head_of(key) if is_odd_group else key, 'Or use')}") from None
+
+
+def _check_streams(fields: Mapping[str, Field], rules: Rules) -> None:
+    """Each has an age. Its columns would each be refused too, and one at a time."""
+    ours = {key for key, field in fields.items() if head_of(key) == AGE != key and not field.fault}
+    theirs = {key for key, rule in rules.items() if head_of(key) == AGE != key}
+    if TIME not in fields:
+        return
+    if ours and not theirs and TIME not in rules:
+        raise SourceError(
+            "the times of its streams disagree, and those of the other episodes do not. To put all of them on one "
+            f"clock, in a new store, name a stream or a rate, as in {option('clock', 30)}."
+        )
+    lacking = [key for key in theirs - fields.keys() if rules[key].kind == COLUMN and not rules[key].may_lack]
+    for key in sorted(ours - theirs) + sorted(lacking):
+        name = key.removeprefix(f"{AGE}/")
+        ours_do, theirs_do = ("has", "lack") if key in ours else ("lacks", "have")
+        raise SourceError(
+            f"it {ours_do} the stream {name!r}, which the other episodes {theirs_do}. {_or_drop(name, 'Use')}"
+        )
 
 
 def _or_drop(key: str, lead: str) -> str:
@@ -347,6 +388,7 @@ def stored_form(episode: SourceEpisode, rules: Rules, options: Options, source: 
     columns, history, meta = {}, {}, {}
     for key, rule in rules.items():
         value = episode.values.get(key, EMPTY)
+        value = episode.simpler.get(key, value) if rule.kind == VALUE else value
         array = value.value if isinstance(value, Attribute) else value
         cast = partial(_cast, rule=rule, what=f"{place}: {key!r}")
         if rule.kind == VALUE and isinstance(array, ARRAYS) and 0 not in array.shape:

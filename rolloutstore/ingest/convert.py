@@ -45,6 +45,8 @@ def convert(
     per_episode: str | Iterable[str] | None = NOT_GIVEN,
     boundaries: int | str | Iterable[str] | None = NOT_GIVEN,
     trim: bool | str = NOT_GIVEN,
+    clock: str | float | None = NOT_GIVEN,
+    sample: Mapping[str, str] | None = NOT_GIVEN,
     resize: int | tuple[int, int] | Mapping[str, int | tuple[int, int]] | None = NOT_GIVEN,
     gray: bool = NOT_GIVEN,
     bgr: bool | str | Iterable[str] | None = NOT_GIVEN,
@@ -76,6 +78,9 @@ def convert(
         "folder" (its files are the columns of one episode), "jumps" (of the observations), "stacked"
         (episodes, steps, ...), "time_major" (steps, environments, ...) or "time_last" (..., steps).
     trim: cut columns of unequal length to the shortest. "start" cuts their first rows, so that their ends meet.
+    clock: for streams with their own times, the stream whose samples are the steps, or the steps a second.
+    sample: for a stream or column, which sample a step gets: "latest" (the default), "next", "nearest",
+        "linear", or "hold" (the latest, and the stream's silence cuts no episode).
     resize: (height, width) for uint8 pictures, depth and labels, or a dict of sizes by column.
     gray: luma, for each column of pictures.
     bgr: the columns whose red and blue are swapped, True for all, or False for none. By default, those that
@@ -204,5 +209,6 @@ def _report(found: Survey, journal: Journal, plan: Plan, source_bytes: int, mann
         source_bytes=source_bytes,
         estimated_bytes=estimated_bytes(source, rules, plan, manner.skip) if manner.dry_run else None,
         recipe=replace(source.recipe, roles=roles, options=replace(source.options, alignment=plan.alignment)),
+        streams=found.notes.stream_lines(),
         cameras=camera_advice(source, rules, plan) if manner.dry_run or manner.progress else [],
     )

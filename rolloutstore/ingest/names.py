@@ -27,6 +27,7 @@ _ROLE_AND_TIER = {
 }
 ROLES = tuple(_USUAL)
 CORE = ("obs", "action", "reward")
+TIME, AGE, ALL = "time", "age", "all"  # the column, and the groups of columns, that streams on one clock get
 FLAGS = ("terminated", "truncated", "done")
 _natural = lru_cache(maxsize=4096)(natsort_keygen())  # the names of folders and frames come back again and again
 
@@ -56,9 +57,14 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_.\-]", "", name).casefold()
 
 
+def words_in(name: str) -> set[str]:
+    """`cam0_TimeStamp` gives `cam0`, `time` and `stamp`."""
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
 def under(key: str, name: str) -> bool:
-    """Whether `name` is `key` or a group that holds it."""
-    return key == name or key.startswith(name + "/")
+    """Whether `name` is `key` or a group that holds it. A topic may be named with its leading slash."""
+    return key == name or key.startswith(name + "/") or (name.startswith("/") and under(key, name[1:]))
 
 
 def head_of(key: str) -> str:

@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from rolloutstore.ingest.names import under, usual_role, with_head
 
 ALL_PICTURES = "*"
 _AXES = ("stacked", "time_major", "time_last")
+_SAMPLINGS = ("latest", "next", "nearest", "linear", "hold")
 _KEYWORDS = ("file", "folder", *_AXES)
 
 
@@ -41,6 +42,8 @@ class Options:
     per_episode: list[str] = field(default_factory=list)
     boundaries: int | list[str] | None = None
     trim: bool | str = False
+    clock: str | float | None = None
+    sample: dict[str, str] = field(default_factory=dict)
     resize: list[int] | dict[str, list[int]] | None = None
     gray: bool = False
     bgr: list[str] | None = None  # None swaps the columns that the source says are BGR
@@ -161,6 +164,18 @@ def _boundaries(name: str, value: Any) -> int | list[str] | None:
     return whole_number(name, value, 1) if isinstance(value, Integral) else _names(name, value) or None
 
 
+def _clock(name: str, value: Any) -> str | float | None:
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < float("inf"):
+        return float(value)
+    if value is not None and not (isinstance(value, str) and value):
+        raise ArgumentError(f"clock must be a stream's name or a number of steps a second, not {value!r}.")
+    return value
+
+
+def _sample(name: str, value: Any) -> dict[str, str]:
+    return {key: one_of(f"sample[{key!r}]", how, _SAMPLINGS) for key, how in _mapping(name, value).items()}
+
+
 def _bgr(name: str, value: Any) -> list[str] | None:
     if isinstance(value, bool):
         return [ALL_PICTURES] if value else []
@@ -200,6 +215,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "per_episode": _names,
     "boundaries": _boundaries,
     "trim": lambda name, value: one_of(name, value, (False, True, "start")),
+    "clock": _clock,
+    "sample": _sample,
     "resize": _resize,
     "gray": lambda name, value: one_of(name, value, (False, True)),
     "bgr": _bgr,

@@ -12,6 +12,7 @@ from rolloutstore.format.schema import following_renames
 from rolloutstore.ingest.align import Aligned, trimmed_rows_note
 from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, codecs_for, fitted, settle
 from rolloutstore.ingest.journal import Entry, Journal, Ranges, fit_to_store, from_ranges, to_ranges
+from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.pictures import PICTURES_CHANGED
 from rolloutstore.ingest.protocol import Part, UnsettledError
@@ -71,6 +72,8 @@ def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest
     plan.alignment = options.alignment or _alignment(fitting, journal.rules)
     names = {key: rule.name for key, rule in journal.rules.items() if rule.kind == COLUMN}
     plan.attrs = following_renames(found.notes.attrs, names)
+    if (steps := found.notes.streams.get(TIME)) and steps.seconds:
+        plan.attrs["fps"] = options.clock if isinstance(options.clock, float) and options.clock % 1 else steps.rate
     if is_new and manifest and manifest.next_id and len({manifest.alignment, plan.alignment} - {None}) > 1:
         raise SourceError(
             f"{journal.source} is {plan.alignment} and the store {manifest.alignment}, so a row would mean two "

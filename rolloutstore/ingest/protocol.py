@@ -9,7 +9,10 @@ user of data that is not stored.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.manifest import LOCK, MANIFEST
@@ -111,6 +114,25 @@ class Attribute:
     value: Any
 
 
+class Stream(NamedTuple):
+    """Arrays of an episode that have a row for each of the same times."""
+
+    name: str
+    times: NDArray[np.float64]  # in seconds
+    keys: tuple[str, ...]
+    time_keys: tuple[str, ...] = ()  # those of `keys` that only spell the times
+    has_events: bool = False  # the source says that it has no rate
+    received: NDArray[np.float64] | None = None  # when a recorder got the samples. It is `times` if they have no stamps
+    is_camera: bool = False  # its rows lead to frames, which are attached later
+
+
+class Origin(NamedTuple):
+    """Where an array is from, among files that are read together."""
+
+    label: str = ""
+    files: tuple[str, ...] = ()
+
+
 @dataclass
 class SourceEpisode:
     """An episode under the source's own names. Until it is cut, it may hold the rows of several.
@@ -127,6 +149,12 @@ class SourceEpisode:
     is_whole: bool = True  # the source lists it as one episode, so that only `boundaries` may cut it
     keeps_names: bool = False  # `actions` is then not stored as `action`
     is_exact: bool = False  # an export: any column may have a final row, and text is never a path
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    streams: Sequence[Stream] = ()  # that the source states, until they are put on one clock
+    is_on_one_clock: bool = False
+    # What may stand for a column, if no episode needs it in full: a per-episode value, or `EMPTY`.
+    simpler: dict[str, Any] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)  # the columns of events, which other episodes may lack
 
 
 Episodes = Iterable[Mapping[str, Any] | SourceEpisode]

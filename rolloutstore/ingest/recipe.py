@@ -25,6 +25,7 @@ Mark = Literal[
     "ends", "starts", "goes_on", "step_type", "ids", "counter", "breaks",  # columns
     "offsets", "last_rows", "lengths", "seam", "jumps",
 ]  # fmt: skip
+Unit = Literal["s", "ms", "us", "ns", "received", "none"]
 NONE = "none"  # the answer that a question does not apply
 _VERSION = 2
 _HEAD = "# How rolloutstore reads a source. Edit it, and give it back with --recipe. docs/converting.md explains it.\n"
@@ -58,6 +59,8 @@ class Layout(Spelling, frozen=True, kw_only=True):
     keys: dict[str, Holds] = {}
     numbered_names: Literal["episodes", "columns"] | None = None
     fields: dict[str, str] | None = None
+    times: dict[str, Unit] | None = None
+    clock: str | None = None
     axes: Axes | None = None
     padding: str | None = None
     filled: str | None = None
@@ -178,7 +181,7 @@ def read_recipe(given: object) -> Recipe:
 
 def _choices(error: Exception) -> str:
     """msgspec names a wrong value, but not the right ones."""
-    kinds = {".axes": Axes, ".marks": Mark, ".cells": Cells, ".lists": Holds, ".keys": Holds}
+    kinds = {".axes": Axes, ".marks": Mark, ".cells": Cells, ".lists": Holds, ".keys": Holds, ".times": Unit}
     found = [get_args(kind) for key, kind in kinds.items() if key in str(error) and "enum" in str(error)]
     return f". Choose among {', '.join(found[0])}." if found else ""
 

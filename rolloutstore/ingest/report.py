@@ -3,12 +3,14 @@
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from rolloutstore.errors import SourceError
+from rolloutstore.format.schema import ELEMENT_NAMES
+from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import READ_HINT
 from rolloutstore.ingest.recipe import Recipe
@@ -23,6 +25,37 @@ class Problem(NamedTuple):
     is_damage: bool = True  # otherwise the data is sound, and skipping it would be bad advice
 
 
+@dataclass(frozen=True)
+class StreamFacts:
+    """They add up over episodes."""
+
+    worst_age: float = 0.0
+    samples: int = 0
+    stored: int = 0
+    periods: int = 0  # these take `seconds`, which gives its rate
+    seconds: float = 0.0
+    stalls: int = 0
+    leads: int = 0  # in how many episodes its samples are the steps
+
+    def __add__(self, other: "StreamFacts") -> "StreamFacts":
+        sums = [ours + theirs for ours, theirs in zip(astuple(self)[1:], astuple(other)[1:], strict=True)]
+        return StreamFacts(max(self.worst_age, other.worst_age), *sums)
+
+    @property
+    def rate(self) -> float:
+        """A measured 29.9 is taken for 30."""
+        rate = self.periods / self.seconds
+        return round(rate) if abs(rate - round(rate)) < rate / 100 else float(f"{rate:.4g}")
+
+    def __str__(self) -> str:
+        parts = [f"{self.rate:g} Hz" if self.seconds else "events"]
+        parts.append("gives the steps" if self.leads else f"worst age {1000 * self.worst_age:,.0f} ms")
+        parts += [counted(self.stalls, "stall")] if self.stalls else []
+        return ", ".join(
+            [*parts, f"{max(0, self.samples - self.stored):,} of {counted(self.samples, 'sample')} left out"]
+        )
+
+
 @dataclass
 class Notes:
     """What reading found out besides the episodes. Dicts keep their lines in order, and each line once."""
@@ -32,6 +65,15 @@ class Notes:
     attrs: dict[str, Any] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # which options or the recipe may name, besides the episodes' keys
     files_used: int = 0  # of those that rows lead to by a path or a number
+    streams: dict[str, StreamFacts] = field(default_factory=dict)  # the steps' own rate is under `TIME`
+
+    def add_stream(self, name: str, facts: StreamFacts) -> None:
+        self.streams[name] = self.streams.get(name, StreamFacts()) + facts
+
+    def stream_lines(self) -> list[str]:
+        """Those that cut episodes come first, since a report shows only so many."""
+        names = sorted(self.streams.keys() - {TIME}, key=lambda n: (-self.streams[n].leads, -self.streams[n].stalls, n))
+        return [f"{name}: {self.streams[name]}" for name in names]
 
     def guess(self, text: str) -> None:
         self.guesses[text] = None
@@ -44,8 +86,12 @@ class Notes:
         self.left_out |= other.left_out
         self.names |= other.names
         self.files_used += other.files_used
+        for name, facts in other.streams.items():
+            self.add_stream(name, facts)
         for key, value in other.attrs.items():
-            if self.attrs.setdefault(key, value) != value:
+            if key == ELEMENT_NAMES and other.streams:  # an episode may lack a stream
+                self.attrs[key] = value | self.attrs.get(key, {})
+            elif self.attrs.setdefault(key, value) != value:
                 self.attrs[f"{part_name}#{key}"] = value
 
 
@@ -64,6 +110,7 @@ class Report:
     source_bytes: int
     estimated_bytes: int | None
     recipe: Recipe
+    streams: list[str]  # those with their own clocks: each one's rate, worst age and samples left out
     cameras: list[str]  # what their codec loses or costs, and what else there is
     assumed: list[str] = field(default_factory=list)  # always empty: what is not settled stops the conversion
 
@@ -71,6 +118,7 @@ class Report:
         lines = [f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')} to convert"]
         lines += section("Columns", _by_kind(self.columns), _COLUMN_LINES)
         lines += section("Per episode", _by_kind(self.per_episode))
+        lines += section("Streams", self.streams, _COLUMN_LINES)
         lines += section("Guessed", self.guesses)
         lines += section("Not stored", self.left_out)
         lines += section("Cameras", self.cameras)

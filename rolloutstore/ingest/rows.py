@@ -92,13 +92,14 @@ class EncodedRows(LazyRows):
     a store can keep, reaches the writer unless an option changes their pixels.
     """
 
-    __slots__ = ("encoded",)
+    __slots__ = ("encoded", "times")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DTypeLike, read: _Read, encoded: media.EncodedRows | None = None
     ) -> None:
         super().__init__(shape, dtype, read)
         self.encoded = encoded
+        self.times: NDArray[np.float64] | None = None  # the seconds at which a whole video shows its frames
 
     def span(self, start: int, stop: int) -> "EncodedRows":
         shape, encoded = (
@@ -158,10 +159,10 @@ def as_ragged(array: Array) -> RaggedRows:
 
 
 def blank_rows(count: int, column: Column) -> LazyRows:
-    """Of NaN, of "", or without items."""
+    """Of NaN, of "", without items, or else of zeros."""
     if column.is_ragged:
         return RaggedRows(count, column.item, lambda at: np.zeros(0, column.dtype), 0)
-    filler, shape = "" if column.is_text else np.nan, column.shape
+    filler, shape = "" if column.is_text else np.nan if column.dtype.kind == "f" else 0, column.shape
     return LazyRows((count, *shape), column.dtype, lambda a, b: np.full((b - a, *shape), filler, column.dtype))
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolloutstore.errors import ArgumentError, SourceError
-from rolloutstore.format.schema import MAX_AXES, MAX_ROW_BYTES
+from rolloutstore.format.schema import ELEMENT_NAMES, MAX_AXES, MAX_ROW_BYTES
 from rolloutstore.ingest.pictures import with_pictures_changed
 from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
-from rolloutstore.ingest.report import Notes, Problem, progress_bar
+from rolloutstore.ingest.report import Notes, Problem, progress_bar, some
 from rolloutstore.ingest.rows import EncodedRows, RaggedRows, row_bytes
 from rolloutstore.ingest.source import Listing, Source, reader
 from rolloutstore.media.encoded import encoded_of
@@ -35,6 +35,8 @@ class Field(NamedTuple):
     encoding: str = ""  # "video", "jpeg" or LOOSE_JPEG, if a store could keep its bytes
     fault: Unstorable | None = None
     ragged_bytes: int = 0  # about those of one row of changing length
+    simpler: Any = None  # the `Field` that may stand for this column, if no episode needs it in full
+    is_optional: bool = False
 
 
 class Shapes(NamedTuple):
@@ -96,6 +98,7 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
         for surveyed in (surveyed for batch in results for surveyed in batch):
             surveyed.episodes = tuple(shared.setdefault(shapes, shapes) for shapes in surveyed.episodes)
             layouts[surveyed.part.name] = surveyed.layout = shared.setdefault(repr(surveyed.layout), surveyed.layout)
+            surveyed.problem = surveyed.problem or _other_names(surveyed, found)
             found.notes.add(surveyed.notes or Notes(), surveyed.part.name)
             surveyed.notes = None
             if surveyed.problem:
@@ -107,6 +110,17 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
     if found.parts and not any(not problem.is_damage for problem in found.problems):
         _check_whole_source(listing, found, earlier)
     return found
+
+
+def _other_names(surveyed: SurveyedPart, found: Survey) -> Problem | None:
+    """Two robots may have equally many joints."""
+    if surveyed.notes and surveyed.notes.streams:
+        known = found.notes.attrs.get(ELEMENT_NAMES, {})
+        for key, names in surveyed.notes.attrs.get(ELEMENT_NAMES, {}).items():
+            if known.get(key, names) != names and not found.source.options.drops(key):
+                place = found.source.place(surveyed.part.name)
+                return Problem(f"{place}: {key!r} holds {some(names)}, and in earlier episodes {some(known[key])}.")
+    return None
 
 
 def _samples(source: Source, jobs: list[tuple[Part, Layout]]) -> list[tuple[Part, Layout]]:
@@ -157,8 +171,12 @@ def read_part(source: Source, part: Part) -> list[SourceEpisode]:
 
 
 def shapes_of(episode: SourceEpisode) -> Shapes:
-    items = tuple((key, _field(value, len(episode.history.get(key, ())))) for key, value in episode.values.items())
-    return Shapes(episode.length, items, episode.alignment, episode.keeps_names, episode.is_exact)
+    fields = {key: _field(value, len(episode.history.get(key, ()))) for key, value in episode.values.items()}
+    for key in episode.simpler.keys() & fields.keys():
+        fields[key] = fields[key]._replace(simpler=_field(episode.simpler[key], 0))
+    for key in episode.optional & fields.keys():
+        fields[key] = fields[key]._replace(is_optional=True)
+    return Shapes(episode.length, tuple(fields.items()), episode.alignment, episode.keeps_names, episode.is_exact)
 
 
 def _field(value: Any, history: int) -> Field:

@@ -90,8 +90,10 @@ def one_short_column(src):
 
 
 @case([9])
-def rows_that_change_their_length(src):
-    (src / "a.pkl").write_bytes(pickle.dumps(make_episodes()[0] | {"contacts": [np.ones(n) for n in range(9)]}))
+def frames_that_change_their_size(src):
+    (src / "a.pkl").write_bytes(
+        pickle.dumps(make_episodes()[0] | {"touch": [np.ones((16, 16 + n // 8), np.uint8) for n in range(9)]})
+    )
 
 
 @case([9], [9], [9], [9])

@@ -185,7 +185,7 @@ def test_two_keys_that_fit_one_name_both_keep_their_own(src):
 
 
 def test_what_cannot_be_stored_stops_the_conversion_until_it_is_dropped(src):
-    save_pickle(src / "a.pkl", EPISODES[0] | {"contacts": [np.ones(t) for t in range(9)]})
+    save_pickle(src / "a.pkl", EPISODES[0] | {"contacts": [np.ones((16, 16 + t // 8), np.uint8) for t in range(9)]})
     refusal(src, "shape changes", "--drop contacts")
     report = convert(src, drop="contacts", dry_run=True)
     assert list(report.columns) == list(EPISODES[0])

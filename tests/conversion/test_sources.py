@@ -64,8 +64,8 @@ def test_a_function_on_the_command_line(src, out, tmp_path):
     (tmp_path / "my.py").write_text(READER)
     for number in (1, 2):
         np.savetxt(src / f"{number}.bag", np.arange(12.0).reshape(4, 3) * number)
-    (tmp_path / "raw.bag").write_bytes(bytes(range(256)))
-    hint = CliRunner().invoke(main, ["convert", str(tmp_path / "raw.bag"), str(out)]).output
+    (tmp_path / "raw.xyz").write_bytes(bytes(range(256)))
+    hint = CliRunner().invoke(main, ["convert", str(tmp_path / "raw.xyz"), str(out)]).output
     assert "def episodes(path):" in hint and "--read my.py:episodes" in hint
     read = ["--read", f"{tmp_path / 'my.py'}:episodes"]
     assert CliRunner().invoke(main, ["convert", str(src), str(out), *read, "--files", "*.bag"]).exit_code == 0
