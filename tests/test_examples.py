@@ -20,6 +20,7 @@ MODELS = {
     "offline_transitions": ["action values"],
     "pi0_pipeline": ["prompted policy"],
     "recurrent_replay": ["Q-learning"],
+    "ros_bag": ["bag policy"],
     "state_pool": ["editor", "critic"],
     "world_model": ["next frame"],
 }
