@@ -4,15 +4,15 @@ Arrays cross through their buffers, since pa.array and to_numpy import pandas wh
 takes longer than opening a store.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolloutstore.format.disk import FileEntry, entry_of_file
+from rolloutstore.format.disk import FileEntry, RowSpool, entry_of_file
 from rolloutstore.format.files import BadFileError
 from rolloutstore.format.schema import Column
 from rolloutstore.platform import map_file, sync
@@ -79,10 +79,26 @@ def to_numpy(array: pa.Array, column: Column) -> NDArray[Any]:
     return rows.reshape(count, *column.shape)
 
 
-def write_table(path: Path, arrays: Mapping[str, pa.Array]) -> tuple[FileEntry, dict[str, list[int]]]:
-    """Writes durably, and returns where in the file each array's buffers begin. Its values are in the last."""
+class _Sink:
+    closed = False
+
+    def __init__(self, file: IO[bytes], spools: Sequence[RowSpool]) -> None:
+        self._file, self._spools = file, spools
+
+    def write(self, data: Any) -> None:
+        if not any(spool.copy_if_mapped(data, self._file) for spool in self._spools):
+            self._file.write(data)
+
+
+def write_table(
+    path: Path, arrays: Mapping[str, pa.Array], spools: Sequence[RowSpool] = ()
+) -> tuple[FileEntry, dict[str, list[int]]]:
+    """Writes durably, and returns where in the file each array's buffers begin. Its values are in the last.
+
+    `spools` are those whose rows the arrays hold.
+    """
     batch = pa.record_batch(list(arrays.values()), names=list(arrays))
-    with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+    with path.open("wb") as file, pa.ipc.new_file(_Sink(file, spools), batch.schema) as writer:
         writer.write_batch(batch)
     sync(path)
     entry = entry_of_file(path)

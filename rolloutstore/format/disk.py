@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import google_crc32c
 import numpy as np
@@ -120,7 +120,7 @@ class RowSpool:
 
     def __init__(self, path: Path, column: Column) -> None:
         self._path, self._column = path, column
-        self._spilled = 0
+        self._spilled = self._address = 0
         self._recent = bytearray()
 
     def append(self, rows: NDArray[Any]) -> None:
@@ -139,9 +139,19 @@ class RowSpool:
         if self._spilled:
             self._spill()
             data = map_file(self._path)
+            self._address = data.ctypes.data
         else:
             data = np.frombuffer(bytes(self._recent), np.uint8)
         return data.view(self._column.dtype).reshape(-1, *self._column.shape)
+
+    def copy_if_mapped(self, data: Any, file: IO[bytes]) -> bool:
+        """If `data` is its `rows()`, this writes them without the map, through which they would all become resident."""
+        if not self._spilled or (getattr(data, "address", 0), len(data)) != (self._address, self._spilled):
+            return False
+        with self._path.open("rb") as rows:
+            for start in range(0, self._spilled, _SPILL_BYTES):
+                file.write(rows.read(min(_SPILL_BYTES, self._spilled - start)))
+        return True
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)

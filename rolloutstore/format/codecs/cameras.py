@@ -313,7 +313,7 @@ class _JpegWriter(ColumnWriter):
     def _write_frames(self, bounds: Indices) -> tuple[FileEntry, int]:
         buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._data.rows())]
         files = pa.Array.from_buffers(pa.large_binary(), len(self._sizes), buffers)
-        entry, offsets = arrow.write_table(self._folder / JPEG.file, {"jpeg": files})
+        entry, offsets = arrow.write_table(self._folder / JPEG.file, {"jpeg": files}, [self._data])
         return entry, offsets["jpeg"][-1]
 
 

@@ -128,7 +128,7 @@ class FieldWriter(ColumnWriter):
         self._folder, self._stem, self._column = folder, stem, column
         # Rows of changing length are kept as Arrow has them: all their items, and where each row ends among those.
         self._item = _BYTE if column.is_text else column.item if column.is_ragged else column
-        self._values = RowSpool(folder / f"{stem}.rows", self._item)
+        self.values = RowSpool(folder / f"{stem}.rows", self._item)
         self._ends = [0]
 
     @property
@@ -138,11 +138,11 @@ class FieldWriter(ColumnWriter):
 
     def append(self, rows: NDArray[Any]) -> None:
         if not rows.dtype.hasobject:
-            self._values.append(rows)
+            self.values.append(rows)
             return
         for row in rows.tolist():
             items = np.frombuffer(row.encode(), np.uint8) if self._column.is_text else row
-            self._values.append(items)
+            self.values.append(items)
             self._ends.append(self._ends[-1] + len(items))
 
     def location(self, file: str, field: str, buffers: list[int]) -> Location:
@@ -155,10 +155,10 @@ class FieldWriter(ColumnWriter):
         )
 
     def mark(self) -> Any:
-        return self._values.mark(), len(self._ends)
+        return self.values.mark(), len(self._ends)
 
     def roll_back(self, mark: Any) -> None:
-        self._values.roll_back(mark[0])
+        self.values.roll_back(mark[0])
         del self._ends[mark[1] :]
 
     def finish(self) -> Written:
@@ -166,21 +166,22 @@ class FieldWriter(ColumnWriter):
         return locations[self._stem], files
 
     def discard(self) -> None:
-        self._values.discard()
+        self.values.discard()
 
     def array(self) -> pa.Array:
         if self._column.is_text:
-            return arrow.text_array(np.array(self._ends, np.int64), self._values.rows())
+            return arrow.text_array(np.array(self._ends, np.int64), self.values.rows())
         if self._column.is_ragged:
-            return arrow.ragged_array(np.array(self._ends, np.int64), self._values.rows())
-        return arrow.to_arrow(self._values.rows())
+            return arrow.ragged_array(np.array(self._ends, np.int64), self.values.rows())
+        return arrow.to_arrow(self.values.rows())
 
 
 def write_fields(
     folder: Path, file: str, fields: Mapping[str, FieldWriter]
 ) -> tuple[dict[str, Location], dict[str, FileEntry]]:
     """Finishes columns of equally many rows in one file."""
-    entry, offsets = arrow.write_table(folder / file, {name: writer.array() for name, writer in fields.items()})
+    arrays = {name: writer.array() for name, writer in fields.items()}
+    entry, offsets = arrow.write_table(folder / file, arrays, [writer.values for writer in fields.values()])
     for writer in fields.values():
         writer.discard()
     return {name: writer.location(file, name, offsets[name]) for name, writer in fields.items()}, {file: entry}
