@@ -38,7 +38,9 @@ class Staged:
     failures: list[tuple[str, int, str]]  # the part, the episode in it, and why
 
 
-def stage(source: Source, rules: Rules, prefix: str, selections: list[Selection], folder: Path, skip: bool) -> Staged:
+def stage(
+    source: Source, rules: Rules, prefix: str, selections: list[Selection], folder: Path, skip: bool, threads: int
+) -> Staged:
     codecs = codecs_for(rules, source.options)
     # A cluster runs a task again when its worker dies, so each attempt has its own folder.
     builder = SegmentBuilder(folder / uuid.uuid4().hex, codecs)
@@ -52,7 +54,7 @@ def stage(source: Source, rules: Rules, prefix: str, selections: list[Selection]
                 episode = _episode(source, selection, index)
                 own_name, place = episode_name(prefix, name, episode.label), source.place(name, episode.label)
                 data = stored_form(episode, rules, source.options, own_name, place)
-                _check_kept_frames(data, choice, columns, place)
+                _check_kept_frames(data, choice, columns, place, threads)
                 builder.add(data)
             except (SourceError, SchemaError) as error:
                 _forget_open_part()
@@ -73,13 +75,15 @@ def _failure(error: Exception, place: str, index: int, skip: bool) -> str:
     return text
 
 
-def _check_kept_frames(episode: EpisodeData, choice: CodecChoice, columns: dict[str, Column], place: str) -> None:
+def _check_kept_frames(
+    episode: EpisodeData, choice: CodecChoice, columns: dict[str, Column], place: str, threads: int
+) -> None:
     """Frames that are stored still encoded are decoded once now, so that training never meets a corrupt one."""
     for name, rows in [*episode.columns.items(), *episode.history.items()]:
         encoded = encoded_of(rows)
         if encoded is not None and choice.encoding_for(name, columns[name]).keeps(encoded):
             try:
-                encoded.check()
+                encoded.check(threads)
             except MediaError as error:
                 raise SourceError(f"{place}: in {name!r}, {error}.") from error
 
@@ -122,8 +126,10 @@ class Run:
                 earlier = Manifest("") if self._was_empty else change.manifest
                 change.update(alignment=earlier.alignment or plan.alignment, attrs=plan.attrs | dict(earlier.attrs))
             with Staging(self._root) as staging:
+                # One long recording is one segment, whose frames then get the cores that no other segment needs.
+                threads = 1 if workers.executor else max(1, workers.count // len(plan.segments))
                 tasks = [
-                    (source, journal.rules, journal.prefix, selections, staging.new_directory(), skip)
+                    (source, journal.rules, journal.prefix, selections, staging.new_directory(), skip, threads)
                     for selections in plan.segments
                 ]
                 try:

@@ -96,7 +96,7 @@ class EncodedRows(ABC):
         """About what one frame takes, encoded."""
 
     @abstractmethod
-    def check(self) -> None:
+    def check(self, threads: int = 1) -> None:
         """Raises MediaError unless every frame decodes. It is quicker than `decode`."""
 
     @abstractmethod

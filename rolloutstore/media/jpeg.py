@@ -1,7 +1,9 @@
 """Frames that are a JPEG file each."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -74,10 +76,16 @@ class JpegRows(EncodedRows):
         for place, (row, data) in enumerate(self._numbered_files(rows)):
             yield place, self._decode_into(buffer, data, row)
 
-    def check(self) -> None:
+    def check(self, threads: int = 1) -> None:
         smallest = partial(library("simplejpeg").decode_jpeg, colorspace="GRAY", min_height=1, min_width=1)
-        for row, data in self._numbered_files(np.arange(len(self))):
-            _decoded(smallest, data, row)
+        with ThreadPoolExecutor(threads) as pool:
+            pending = deque[Future[Pixels]]()
+            for row, data in self._numbered_files(np.arange(len(self))):
+                pending.append(pool.submit(_decoded, smallest, data, row))
+                if len(pending) > _FILES_AT_ONCE:
+                    pending.popleft().result()
+            for future in pending:
+                future.result()
 
     def _decode_into(self, buffer: Pixels, data: bytes, row: int) -> Pixels:
         space = "GRAY" if self.is_grey else "BGR" if self.is_swapped else "RGB"

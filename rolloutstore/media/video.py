@@ -110,7 +110,7 @@ class VideoRows(EncodedRows):
                 picture = reformatter.pixels(frame, self._pixel_format)
                 yield from ((place, picture) for place in places)
 
-    def check(self) -> None:
+    def check(self, threads: int = 1) -> None:
         for number, (reformatter, frame, _) in enumerate(decoder.decode(self.track, self.packets)):
             if not number:
                 reformatter.pixels(frame, self._pixel_format)
