@@ -14,12 +14,10 @@ from ..read.groups import without_suffix, words_of
 from ..read.values import unused
 from .series import MOST_CAMERAS, Series, role_in_name, spread
 from .times import run_together
+from .words import CAMERA
 
 MOST_COLUMNS = 256
 _SPLIT = re.compile(r"(?i)(.*[_\-])?(train(ing)?|val(id|idation)?|test(ing)?|eval|dev|success|fail(ure|ed)?)([_\-].*)?")
-CAMERA = re.compile(
-    r"(?i).*(cam|view|rgb|depth|colou?r|wrist|hand|head|front|back|rear|left|right|cent(er|re)|top|side|seg|mask).*"
-)
 
 
 def are_columns(rivals: list[Series], slot: int | None, others: list[Series]) -> bool:
@@ -42,10 +40,19 @@ def are_columns(rivals: list[Series], slot: int | None, others: list[Series]) ->
     # What their times say. Logs that differ only in a number may be robots or environments that ran side by side.
     may_be_streams = not is_number or (slot is not None and first.follows_camera_word(slot))
     if may_be_streams and keys and "file" not in told:
-        for key in spread(keys, 2):
-            if not run_together([_times(series, own[key], others) for series, own in zip(rivals, runs, strict=True)]):
-                break
-        else:
+        times = [
+            [_times(series, own[key], others) for series, own in zip(rivals, runs, strict=True)]
+            for key in spread(keys, 2)
+        ]
+        siblings = (
+            other
+            for other in others
+            if other.is_timed and other not in rivals and other.runs().keys() == runs[0].keys()
+        )
+        has_sibling = times[0][0] is not None and any(
+            own.times is not None and not own.is_like(first) for own in siblings
+        )
+        if all(run_together(own, has_sibling) for own in times):
             return True
 
     # What their names say.

@@ -22,12 +22,13 @@ from ..read.groups import ANY, CHUNK, EPISODE, ITEM, NAME, parts_of
 from ..read.nesting import EPISODE_WORD
 from ..read.part import names_of, table_of_episodes
 from ..read.reading import Reading
-from .columns import CAMERA, MOST_COLUMNS, are_columns, column_names
+from .columns import MOST_COLUMNS, are_columns, column_names
 from .layout import guess_episode_numbers
 from .marks import are_chunks
 from .series import FEW_ROWS, MOST_CAMERAS, Looker, Series, find_series, spread
 from .steps import find_steps
 from .times import run_together
+from .words import CAMERA
 
 ReadPart = Callable[[Part], list[SourceEpisode]]
 

@@ -43,7 +43,7 @@ from ..read.table import Table, counted_steps
 from ..read.values import is_tuple, plain
 from . import axes, marks, words
 from .nesting import agreed, answers_of, guess_fields, guess_nesting
-from .times import with_times
+from .times import guess_times, with_times
 
 _SAMPLE_TABLES, _LONGEST_ACTION = 16, 32
 _NO_SPELLING: dict[str, Any] = asdict(Spelling()) | {"parts": {}}
@@ -176,7 +176,9 @@ def _with_frame_answers(layout: Layout, loaded: Loaded, episodes: list[SourceEpi
     tables = [Table(episode.values, options) for episode in _sample(episodes) if not episode.is_exact]
     stills = [member for member in loaded.members if member.has_steps and media_kind(member.first)]
     if tables and stills and layout.frame_numbers is None:
-        layout = replace(layout, frame_numbers=_frame_numbers(tables[0], stills[0]) or NONE)
+        # Cameras with a log of times each have their own numbers, and one column cannot lead to the frames of all.
+        have_own_logs = len(stills) > 1 and len({episodes[0].origins.get(key) for key in guess_times(episodes[0])}) > 1
+        layout = replace(layout, frame_numbers=NONE if have_own_logs else _frame_numbers(tables[0], stills[0]) or NONE)
     if tables and loaded.members and layout.paths is None:
         # Paths beside an array of pictures only say where those came from.
         has_pictures = any(map(is_picture, tables[0].numeric("obs").values()))

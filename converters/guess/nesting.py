@@ -22,7 +22,7 @@ from ..read.cuts import continues
 from ..read.nesting import ALIKE, EPISODE_WORD, FIELD, inside, key_series, regrouped, unwrapped, with_episode_groups
 from ..read.values import MAX_TUPLE, Ragged, Values, is_tuple, plain, shape_of
 from .times import run_together, times_in
-from .words import FRAME_NUMBERS, STEP_COUNTERS
+from .words import CAMERA, FRAME_NUMBERS, STEP_COUNTERS
 
 _S = TypeVar("_S")
 _T = TypeVar("_T")
@@ -174,8 +174,10 @@ class _Walk:
         if are_groups:
             may_be_streams = not (are_complete or _EPISODE_KEY.fullmatch(pattern) or pattern == "#")
             forms = {frozenset(own[1:] for own in _leaf_shapes(s).values()) for s in sample if isinstance(s, dict)}
-            if may_be_streams and len(keys) <= _MANY_KEYS and run_together([*map(_times_of, sample)], len(forms) > 1):
-                return "columns"
+            if may_be_streams and len(keys) <= _MANY_KEYS and (times := [*map(_times_of, sample)])[0] is not None:
+                has_sibling = any(_times_of(plain(child)) is not None for key, child in node.items() if key not in keys)
+                if run_together(times, len(forms) > 1 or has_sibling or all(map(CAMERA.fullmatch, keys))):
+                    return "columns"
         if pattern == ALIKE:
             are_apart = (max(lengths) - min(lengths) > 1 or len(keys) > 8) and min(lengths) > 4 and not is_listed
             return "episodes" if have_time and (are_complete or are_apart) else "columns"

@@ -47,8 +47,8 @@ def _unit_by_size(numbers: Times) -> str | None:
 
 
 def _looks_like_a_date(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:", value))
+    if not isinstance(value, np.integer | np.floating):
+        return isinstance(value, str) and bool(re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:", value))
     return any(YEAR_2000 < float(value) / count < _YEAR_2100 for count in PER_SECOND.values())
 
 
@@ -58,7 +58,7 @@ def _candidate(key: str, episode: SourceEpisode) -> _Found | None:
     words = set() if is_in_names else words_in(last)
     is_named = is_in_names
     if not is_in_names:
-        if isinstance(array, EncodedRows | RaggedRows) or array.ndim > 2 or array.dtype.kind == "b":
+        if isinstance(array, EncodedRows | RaggedRows) or array.ndim > 2 or array.dtype.kind not in "iufO":
             return None
         is_in_group = bool(groups) and words_in(groups[-1]) - UNIT_WORDS.keys() <= TIME_WORDS
         is_named = bool(words & TIME_WORDS or is_in_group or words <= UNIT_WORDS.keys() - {"s"})
@@ -157,10 +157,11 @@ def times_in(values: dict[str, Any], files: Sequence[str] = ()) -> Times | None:
     return max((own for own in found if own is not None), key=len, default=None)
 
 
-def run_together(runs: Sequence[Times | None], are_unlike: bool = False) -> bool:
+def run_together(runs: Sequence[Times | None], look_like_streams: bool = False) -> bool:
     """Whether these are the times of one recording's streams, and not of an episode each.
 
-    Episodes that each count from zero overlap too, but they have one rate and like columns.
+    Episodes that each count from zero overlap too, but they have one rate. `look_like_streams` says that
+    something else speaks for streams, such as unlike columns or one more stream beside them.
     """
     times = [own for own in runs if own is not None]
     if len(times) < max(2, len(runs)):
@@ -172,7 +173,9 @@ def run_together(runs: Sequence[Times | None], are_unlike: bool = False) -> bool
     is_absolute = min(starts) > max(10, _extent(longest)) and (len(set(starts)) > 1 or starts[0] > YEAR_2000)
     if is_absolute:
         return all(_overlap(own, longest) > 0 for own in regular)
-    return (are_unlike or max(periods) > 1.3 * min(periods)) and all(_overlap(own, longest) > 0.6 for own in regular)
+    return (look_like_streams or max(periods) > 1.3 * min(periods)) and all(
+        _overlap(own, longest) > 0.6 for own in regular
+    )
 
 
 def with_times(layout: Layout, episodes: list[SourceEpisode], reading: Reading) -> Layout:

@@ -50,6 +50,9 @@ FILL_LEVELS = (*LENGTHS, "size", "currentsize", "crtsize", "numinbuffer", "memcn
 ENVIRONMENT_COUNTS = ("nenvs", "numenvs", "nenv", "numenv")
 LATENTS = ("mu", "mus", "logvar", "logvars", "logsigma", "logstd")
 
+CAMERA = re.compile(
+    r"(?i).*(cam|view|rgb|depth|colou?r|wrist|hand|head|front|back|rear|left|right|cent(er|re)|top|side|seg|mask).*"
+)
 LIKE_AN_ID = re.compile(r".*(id|ids|uuid|index|idx|name|number|num|key)")
 LIKE_A_COUNTER = re.compile(r".*(step|seq|frame|index|idx|tick|time|count|order).*|t|i|k|n")
 _ONE = "(ep|episode|traj|trajectory|demo|game)"

@@ -40,15 +40,20 @@ def camera_names(taken: Sequence[str], has_observations: bool, cameras: Sequence
     return names
 
 
-def frames_of(member: Member, files: Sequence[str], steps: int | None, reading: Reading) -> Values:
-    """`steps` is the length of the episode that they show, if that is known."""
+def frames_of(
+    member: Member, files: Sequence[str], steps: int | None, reading: Reading, log: Table | None = None
+) -> Values:
+    """`steps` is the length of the episode that they show, if that is known. Its `log` may list their numbers."""
     paths, kind = [reading.source.path_of(name) for name in files], media_kind(files[0])
     if kind == "video":
         return video_columns(paths[0], member.name, reading.options, reading.notes)
     if kind == "gif":
         return {member.name: pictures.gif_rows(paths[0], steps)}
     if member.has_steps:
-        check_no_hole(paths, "frame")
+        numbers = step_numbers(paths)
+        columns = (log.vector(key) for key, array in log.arrays.items() if len(array) == len(paths)) if log else ()
+        if not any(column is not None and column.tolist() == numbers for column in columns):
+            check_no_hole(paths, "frame")
         values: Values = {member.name: pictures.frame_rows(paths)}
         if ANY in member.template.partition(STEP)[2]:  # the names may tell something of each step, such as its action
             values[f"{member.name.replace('/', '_')}_file"] = np.array([writable(path.name) for path in paths], object)
@@ -146,7 +151,7 @@ def attach_by_paths(episodes: list[SourceEpisode], keys: Sequence[str], folder: 
         for key in texts:
             if key not in stills or key == "image":  # the files' content takes the name, and the paths step aside
                 episode.values[unused(f"{key}_path", episode.values)] = episode.values.pop(key)
-        cameras = [[key] for key in stills]
+        cameras = [key.split("/") for key in stills]
         names = camera_names(list(episode.values), "obs" in table.roles.values(), cameras) if stills else []
         for key, own in texts.items():
             log = episode.origins.get(key, Origin()).files[:1]

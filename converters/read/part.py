@@ -206,12 +206,8 @@ def add_frames(tables: list[SourceEpisode], loaded: Loaded, layout: Layout, read
         if is_dropped(member, reading):
             share_out({member.name: DROPPED}, tables, reading, is_whole_file=False)
         elif media_kind(member.first) and not _comes_after_cutting(member, layout):
-            _add(
-                cameras.frames_of(member, member.files[""], None, reading),
-                _origin(member, member.files[""], loaded),
-                tables,
-                reading,
-            )
+            files, log = member.files[""], Table(dict(tables[0].values), reading.options) if len(tables) == 1 else None
+            _add(cameras.frames_of(member, files, None, reading, log), _origin(member, files, loaded), tables, reading)
 
 
 def _add(values: Values, origin: Origin, episodes: list[SourceEpisode], reading: Reading) -> None:

@@ -23,7 +23,8 @@ from .table import Table
 from .values import Ragged, as_rows, unused
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-TIME_WORDS = frozenset({"t", "ts", "time", "times", "timestamp", "timestamps", "stamp", "stamps", "datetime"})
+TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "timestamps", "stamp", "stamps"}
+TIME_WORDS |= {"datetime", "elapsed", "monotonic", "uptime", "walltime", "simtime", "rostime"}
 UNIT_WORDS = {
     word: unit
     for unit, words in {
@@ -177,6 +178,11 @@ def _clocks(episode: SourceEpisode, times: Mapping[str, str], options: Options) 
             clocks.append(_Clock(key, own_times, [key], is_videos_own=True))
         else:
             untimed.append(key)
+    for key in list(untimed):  # a log without times may have a row for each frame of a video
+        videos = [clock for clock in clocks if clock.is_videos_own and len(clock.times) == len(episode.values[key])]
+        if videos and len(episode.values[key]) > _FEW_ROWS:
+            videos[0].keys.append(key)
+            untimed.remove(key)
     # Further times in the same table, such as when a sample arrived, are columns like any other.
     for clock in [clock for clock in in_columns if clock.keys == _time_keys(clock.key, episode) and clock.key in times]:
         others = [other for other in clocks if other is not clock and _closeness(clock.key, other, episode)[0]]
@@ -186,7 +192,7 @@ def _clocks(episode: SourceEpisode, times: Mapping[str, str], options: Options) 
     return clocks, untimed
 
 
-def _name_of(clock: _Clock, episode: SourceEpisode) -> str:
+def _name_of(clock: _Clock, clocks: list[_Clock], episode: SourceEpisode) -> str:
     """Its group, or what the name of its times or their file says besides "time"."""
 
     def without_time_words(path: str) -> str:
@@ -195,15 +201,16 @@ def _name_of(clock: _Clock, episode: SourceEpisode) -> str:
         return "/".join("_".join(words) for words in kept if words)
 
     labels = [episode.origins.get(key, Origin()).label for key in clock.keys]
-    is_column = not isinstance(episode.values[clock.key], EncodedRows)
     group = clock.key.rpartition("/")[0]
     if clock.key.endswith("/0"):  # the first of pairs of a time and a value
         return group
-    choices = [*labels, *clock.keys] if not is_column else [group, labels[0], clock.key, *labels[1:]]
-    if is_column and (not labels[0] or not without_time_words(group)):
-        choices.insert(0, clock.key if not labels[0] else "")
-    only = clock.keys[1] if len(clock.keys) == 2 else "log"
-    return next(filter(None, map(without_time_words, choices)), only)
+    if isinstance(episode.values[clock.key], EncodedRows):
+        choices = [labels[0], clock.key]
+    elif sum(episode.origins.get(own.key) == episode.origins.get(clock.key) for own in clocks) > 1:
+        choices = [clock.key, *labels]
+    else:
+        choices = [group, labels[0], clock.key, *labels[1:]]
+    return next(filter(None, map(without_time_words, choices)), clock.keys[1] if len(clock.keys) == 2 else "log")
 
 
 def _with_videos_placed(clocks: list[_Clock], others: list[Times], options: Options) -> list[_Clock]:
@@ -274,7 +281,8 @@ def _spare_rows(episode: SourceEpisode, clocks: list[_Clock], options: Options) 
     is_one_table = len({(episode.origins.get(key), key.rpartition("/")[0]) for key in spare}) == 1
     has_strays = any(not _words(key, episode) & _words(own.key, episode) for own in clocks for key in own.keys[1:])
     is_one_file = len({episode.origins.get(key) for key in spare}) == 1
-    if len(clocks) < 2 or (not any(spare.values()) and is_one_file and (has_strays or is_one_table)):
+    is_by_order = (is_one_file and (has_strays or is_one_table)) or all(clock.is_videos_own for clock in clocks)
+    if len(clocks) < 2 or (is_by_order and not any(spare.values())):
         return spare
     first = next((clock for clock in clocks if not clock.is_videos_own), clocks[0])
     rows = slice(-count, None) if options.trim == "start" else slice(count)
@@ -317,7 +325,7 @@ def streams_of(found: Sorted, reading: Reading) -> tuple[SourceEpisode, list[Str
             )
     known = [stream.times for stream in streams] + [own.times for own in found.clocks if not own.is_videos_own]
     for clock in found.clocks:
-        name = unused(_name_of(clock, episode), [TIME, *(stream.name for stream in streams)])
+        name = unused(_name_of(clock, found.clocks, episode), [TIME, *(stream.name for stream in streams)])
         if clock.is_videos_own and known and not (options.drops(name) or table.is_dropped(clock.key)):
             _check_video_is_placed(clock, known, options)
         arrays = {key: episode.values[key] for key in clock.keys if not table.is_dropped(key)}
@@ -368,8 +376,8 @@ def with_one_clock(
     options, result = reading.options, []
     is_asked = options.clock is not None or bool(options.sample)
     for episode in episodes:
-        has_videos = any(getattr(value, "times", None) is not None for value in episode.values.values())
-        may_have_streams = layout.times or episode.streams or has_videos or is_asked
+        videos = sum(getattr(value, "times", None) is not None for value in episode.values.values())
+        may_have_streams = len(layout.times or ()) + videos > 1 or episode.streams or is_asked or layout.clock
         if episode.is_on_one_clock or layout.clock == NONE or not may_have_streams or not episode.values:
             result.append(episode)
             continue

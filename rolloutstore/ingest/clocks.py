@@ -231,7 +231,8 @@ def on_one_clock(
     period = leader.period if leader else 1 / float(options.clock or 1)
     rest = {key: DROPPED if key in timed else _per_episode(value) for key, value in episode.values.items()}
     episodes, facts = [], {track.name: StreamFacts(samples=len(track.times)) for track in tracks}
-    for start, stop in _shared_runs(tracks, leader):
+    runs = _shared_runs(tracks, leader)
+    for start, stop in [(runs[0][0], runs[-1][1])] if "file" in options.boundary_words else runs:
         if leader:
             own_rows = np.flatnonzero((leader.times >= start - SLACK) & (leader.times <= stop + SLACK))
             steps = leader.times[own_rows]

@@ -154,6 +154,7 @@ def test_a_stall_cuts_the_episode(src, convert, stream):
     assert store.episodes["source"].to_pylist() == ["a.h5#0", "a.h5#1"] and verified(src).exit_code == 0
     assert any(line.startswith(NAMES[stream]) and "1 stall" in line for line in convert(dry_run=True).streams)
     if stream == JOINTS:
+        assert len(convert("whole", boundaries="file")) == 1
         assert len(convert("held", sample={"arm": "hold"})) == len(convert("dropped", drop="arm")) == 1
 
 
@@ -300,6 +301,13 @@ def test_a_video_with_a_frame_for_each_row_may_play_at_any_rate(src):
     video_beside_a_log(src, range(60), ticks(10, 6))
     episode = converted(src)[0]
     assert np.array_equal(numbers_in(episode["obs"][:]), episode["action"][:] - COMMANDS) and len(episode) == 60
+
+
+def test_a_log_without_times_goes_with_the_video_that_has_its_count(src):
+    write_video(src / "wrist.mp4", range(60))
+    write_video(src / "top.mp4", range(30), 15)
+    np.savez(src / "log.npz", action=numbered(COMMANDS, range(60), 2))
+    assert_on_one_clock(converted(src), [{"camera": ticks(30, 2), "top": ticks(15, 2), COMMANDS: ticks(30, 2)}])
 
 
 def test_a_video_that_plays_faster_than_it_was_recorded(src):

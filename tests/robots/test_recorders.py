@@ -145,6 +145,48 @@ def a_file_for_each_sample(folder, times):
     del times[JOINTS]
 
 
+def numbered_frames_with_holes_that_a_log_lists(folder, times):
+    times["top"] = ticks(12, 2.1, times["camera"][0] - 0.05)
+    for name, key in (("wrist", "camera"), ("top", "top")):
+        numbers = 100 + np.delete(np.arange(len(times[key]) + 2), [11, 12])
+        write_frames(folder / name, [f"{number:06}.jpg" for number in numbers])
+        write_log(folder / f"{name}.csv", {"frame_id": numbers, "timestamp": times[key]})
+    write_log(folder / "ur.csv", {"Elapsed (ms)": times[JOINTS] * 1e3, "q": numbered(JOINTS, times[JOINTS])}, ";")
+    del times[COMMANDS]
+
+
+def tum_rgbd(folder, times):
+    times["depth"] = ticks(29, 1.8, times["camera"][0] + 0.011)
+    for name, key in (("rgb", "camera"), ("depth", "depth")):
+        write_frames(folder / name, [f"{time:.6f}.png" for time in times[key]])
+        lines = [f"{time:.6f} {name}/{time:.6f}.png\n" for time in times[key]]
+        (folder / f"{name}.txt").write_text("".join(["# images\n# timestamp filename\n", *lines]))
+    poses = np.column_stack([times[JOINTS], numbered(JOINTS, times[JOINTS], 3)])
+    np.savetxt(folder / "groundtruth.txt", poses, "%.6f", header="ground truth\ntimestamp tx ty tz")
+    del times[COMMANDS]
+
+
+def two_arms_at_one_rate(folder, times):
+    times[FORCE] = ticks(200, len(times[JOINTS]) / 200 - 0.1, times[JOINTS][0] + 0.0313)
+    write_frames(folder / "rgb", [f"{time:.6f}.png" for time in times["camera"]])
+    for name, first in (("leader", JOINTS), ("follower", FORCE)):
+        write_log(folder / f"{name}.csv", {"time": times[first], "q": numbered(first, times[first])})
+    del times[COMMANDS]
+
+
+def hdf5_with_numbered_cameras_and_records(folder, times):
+    times["top"] = ticks(29, len(times["camera"]) / 31, times["camera"][0] + 0.011)
+    cameras = {
+        f"cam{at}": {"stamp": times[key][:, None], "rgb": frames(len(times[key]))}
+        for at, key in enumerate(("camera", "top"))
+    }
+    logs = {
+        name: np.rec.fromarrays([times[n], numbered(n, times[n])], names="time,q")
+        for name, n in (("arm", JOINTS), ("cmd", COMMANDS))
+    }
+    write_hdf5(folder.with_suffix(".h5"), {"cameras": cameras, **logs})
+
+
 def groups_of(times, key="timestamp"):
     groups = {
         name: {key: times[n], "data": numbered(n, times[n], 3)} for name, n in (("arm", JOINTS), ("cmd", COMMANDS))
@@ -218,6 +260,10 @@ ON_ANY_CLOCK = [
     seconds_in_the_names_of_frames,
     a_count_and_milliseconds_in_the_names_of_frames,
     euroc,
+    numbered_frames_with_holes_that_a_log_lists,
+    tum_rgbd,
+    two_arms_at_one_rate,
+    hdf5_with_numbered_cameras_and_records,
     topics_echoed_into_csv,
     json_lines_and_parquet,
     hdf5_groups_that_look_alike,
