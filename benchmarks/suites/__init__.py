@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.sets import QUICK, ROOT, DataSets, Scale
 
-SUITES = ("cameras", "trainer", "mixing", "chunks", "points", "depth", "remote", "growth", "refresh")
+SUITES = ("cameras", "trainer", "mixing", "chunks", "points", "depth", "bags", "remote", "growth", "refresh")
 
 
 @dataclass(frozen=True)
