@@ -42,6 +42,10 @@ _STATED_DELIMITER = re.compile(r'"?sep=(.)"?\n')  # Excel's hint
 _Row = tuple[int, list[str]]  # the line number and the cells
 
 
+class NoRowsError(SourceError):
+    """A table has only its header."""
+
+
 class Guessed(NamedTuple):
     spelling: Spelling  # its `cells` has the columns whose own cells tell their kind
     undecided: dict[str, Ambiguous | None]  # the other columns, which other files may settle
@@ -264,7 +268,7 @@ def _split(rows: list[_Row], header_row: int) -> tuple[list[str], list[_Row]]:
     while len(body) > 1 and _is_summary(body[-1][1], body[0][1]):
         body.pop()
     if not body:
-        raise SourceError("it has a header and no rows.")
+        raise NoRowsError("it has a header and no rows.")
     if header:
         header = [header[0].lstrip("# "), *header[1:]]  # np.savetxt writes the header as a comment
     return header, body

@@ -31,6 +31,7 @@ from ..read.part import (
     Loaded,
     add_frames,
     is_dropped,
+    is_log_without_rows,
     item_keys,
     joined_tables,
     spelling_key,
@@ -53,7 +54,7 @@ def with_spelling(part: Part, given: Layout, usual: Mapping[str, Cells], reading
     """Each text file's own spelling. Only columns whose cells tell nothing go by `usual`, the other files' kinds."""
     layout = given
     for member in part.detail.members if isinstance(part.detail, Files) else ():
-        if media_kind(member.first) or is_dropped(member, reading):
+        if media_kind(member.first) or is_dropped(member, reading) or is_log_without_rows(part, member, reading):
             continue
         path, key = reading.source.path_of(member.first), spelling_key(part, member)
         with blaming(path):

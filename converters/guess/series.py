@@ -224,8 +224,10 @@ class Series:
 
     @cached_property
     def times(self) -> Times | None:
-        """Of its first run."""
-        return self.times_of(next(iter(self.runs().values())))
+        """Of the first of a few runs that has any."""
+        runs = list(self.runs().values())
+        found = map(self.times_of, [runs[0], runs[len(runs) // 2], runs[-1]] if self.facts.is_text else runs[:1])
+        return next((own for own in found if own is not None), None)
 
     @cached_property
     def has_only_times(self) -> bool:
@@ -315,8 +317,11 @@ class Series:
 
     @cached_property
     def facts(self) -> Facts:
-        """Of its first file, unless that cannot be read."""
+        """Of its first file, unless that cannot be read, or is a log that has one row by chance."""
         facts = self.look(self.first)
+        if facts.kind == "description" and facts.is_text:
+            tables = (own for own in self.samples if own.kind == "table" and own.form == facts.form and own.table)
+            return next((own for own in tables if own.table and times_in(own.table.values) is not None), facts)
         return facts if facts.kind != "broken" else next(iter(self.samples), facts)
 
     @property

@@ -28,6 +28,7 @@ from rolloutstore.ingest.recipe import NONE, Layout, Spelling
 from rolloutstore.ingest.rows import ARRAYS, blaming, item, span, whole
 
 from .. import containers
+from ..containers.text import NoRowsError
 from . import cameras
 from .axes import split_by_axes
 from .cuts import cut_into_episodes
@@ -41,6 +42,7 @@ from .table import Table, counted_steps, finish, share_out, with_rows
 from .values import Values, described, flatten, plain, unused
 
 BY_LABEL, BY_ORDER = "label", "order"  # answers of `episode_numbers` that are no columns
+_LONGEST_HEADER = 1024
 
 
 @dataclass
@@ -83,10 +85,27 @@ def is_dropped(member: Member, reading: Reading) -> bool:
     return False
 
 
+def is_log_without_rows(part: Part, member: Member, reading: Reading) -> bool:
+    """As a log of events is, beside the other files of an episode that had none."""
+    path = reading.source.path_of(member.first)
+    if len(part.detail.members) < 2 or member.has_steps or containers.by_suffix(path.name) is not containers.TEXT:
+        return False
+    try:
+        with blaming(path):
+            if path.stat().st_size < _LONGEST_HEADER:
+                reading.spelling_of(path, Spelling(encoding=reading.options.encoding))
+    except SourceError as error:
+        return isinstance(error.__cause__, NoRowsError)
+    return False
+
+
 def load(part: Part, layout: Layout, formats: list[FileFormat], reading: Reading) -> Loaded:
     loaded = Loaded(part, layout)
     for member in loaded.members:
         if media_kind(member.first) or ITEM in member.template or is_dropped(member, reading):
+            continue
+        if is_log_without_rows(part, member, reading):
+            reading.notes.leave_out(f"some files of {member.template}", "they have a header and no rows")
             continue
         content = _content(loaded, member, member.files[""], reading)
         is_plain_file = not (member.has_steps or member.is_description or CHUNK in member.template)

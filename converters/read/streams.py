@@ -148,7 +148,8 @@ def _clock_of(key: str, clocks: list[_Clock], episode: SourceEpisode) -> _Clock 
         best = min(near, key=lambda clock: abs(len(clock.times) - len(own)))
         count, is_even = min(len(own), len(best.times)), do_agree(own, np.linspace(own[0], own[-1], len(own)))
         fits = do_agree(own[:count] - own[0], best.times[:count] - best.times[0])
-        is_as_long = abs(len(own) - len(best.times)) <= max(2, count // 100)
+        has_other_rate = not 0.7 < period_of(own) / (period_of(best.times) or 1) < 1.4
+        is_as_long = abs(len(own) - len(best.times)) <= max(2, count // (10 if has_other_rate else 100))
         return best if (len(own) == len(best.times) and fits) or (is_as_long and is_even and not fits) else None
     is_in_group = is_beside and key.rpartition("/")[0] == best.key.rpartition("/")[0]
     is_frames = isinstance(array, EncodedRows)

@@ -89,6 +89,7 @@ class _Track:
         self.roles = find_roles(episode.values, options.rename)
         self.data = {key: array for key, array in self.columns.items() if key not in self.time_keys}
         self.modes = {key: self._mode(key, options) for key in self.data}
+        self.is_told = any(self.answers_to(name, options) for name in options.sample)
         self.mode = next(iter(self.modes.values())) if len(set(self.modes.values())) == 1 else "latest"
         self.period = period_of(self.times)
         self.is_camera = stream.is_camera or any(
@@ -107,14 +108,16 @@ class _Track:
     def _has_a_rate(self, longest: float) -> bool:
         """`longest` is how long the longest stream runs."""
         gaps = np.diff(np.unique(self.times))
-        running = gaps[gaps < self.stall].sum()
-        if self.is_camera and len(gaps) and running > longest / 2:
+        running, is_throughout = gaps[gaps < self.stall], np.ptp(self.times) > longest / 2
+        if self.is_camera and len(gaps) and is_throughout:
             return True
-        is_steady = len(gaps) >= 5 and (abs(gaps - self.period) < self.period / 3).mean() > 0.7
-        is_dense = len(gaps) >= 30 and self.period < 0.2
-        lasts = running >= min(_STALL_SECONDS, longest / 4) and (self.period < 2 or running > longest / 2)
-        is_text = all(stored_kind(array).is_text for array in self.data.values())
-        return bool((is_steady or is_dense) and lasts and not is_text)
+        if len(running) < 5 or all(stored_kind(array).is_text for array in self.data.values()):
+            return False
+        # Gaps between random events vary by as much as they last.
+        is_steady = (abs(gaps - self.period) < self.period / 3).mean() > 0.7 or running.std() < running.mean() / 2.5
+        is_fast = self.period < _SLOW_PERIOD
+        lasts = running.sum() >= min(_STALL_SECONDS, longest / 4) and (is_fast or is_throughout)
+        return bool((is_steady or (is_fast and len(running) >= 30)) and lasts)
 
     @property
     def stall(self) -> float:
@@ -205,11 +208,32 @@ def _shared_runs(tracks: list[_Track], leader: _Track | None) -> list[tuple[floa
         middle = np.median([track.times[0] for track in regular])
         apart = max(regular, key=lambda own: own.times[0]), min(regular, key=lambda own: own.times[-1])
         raise _no_overlap(*sorted(apart, key=lambda own: -abs(own.times[0] - middle)))
+    _check_enough_is_left(regular, runs, leader)
     for track in (track for track in tracks if not track.is_regular and not _never_changes(track)):
         margin = max(3600, runs[-1][1] - runs[0][0])  # an event may well come before the first step
         if track.times[-1] < runs[0][0] - margin or track.times[0] > runs[-1][1] + margin:
             raise _no_overlap(track, leader or regular[0])
     return runs
+
+
+def _check_enough_is_left(regular: list[_Track], runs: list[tuple[float, float]], leader: _Track | None) -> None:
+    """A stream that runs only now and then, such as a planner's feedback, would take most of a recording with it."""
+
+    def seconds(own: list[tuple[float, float]]) -> float:
+        return sum(stop - start for start, stop in own)
+
+    if regular:
+        brief, whole_time = (
+            min(regular, key=lambda track: seconds(track.runs())),
+            max(seconds(t.runs()) for t in regular),
+        )
+        whole_time = seconds(leader.runs()) if leader else whole_time
+        if seconds(runs) < whole_time / 5 and not brief.is_told and brief is not leader:
+            raise UnsettledError(
+                f"with {brief.name!r}, its streams all run for only {seconds(runs):,.1f} of {whole_time:,.1f} s. To "
+                f"keep the rest, use {option('sample', (brief.name, 'hold'))} or {option('drop', brief.name)}. To "
+                f"leave the rest out, use {option('sample', (brief.name, 'latest'))}."
+            )
 
 
 def _no_overlap(one: _Track, other: _Track) -> SourceError:

@@ -95,9 +95,9 @@ def is_named(names: Iterable[str], key: str, role: str | None = None) -> bool:
 
 def option(name: str, value: Any = True) -> str:
     """An option as advice spells it, for the shell and for Python: `--drop depth (drop='depth')`."""
-    if name == "rename":
-        old, new = value
-        return f"--rename {shlex.quote(f'{old}={new}')} (rename={dict([value])!r})"
+    if name in ("rename", "sample"):
+        key, own = value
+        return f"--{name} {shlex.quote(f'{key}={own}')} ({name}={dict([value])!r})"
     flag = "--" + name.replace("_", "-")
     if name == "trim" and value == "start":
         flag = "--trim-start"

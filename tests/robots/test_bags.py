@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 import struct
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -422,6 +423,26 @@ def test_point_clouds(src, order):
     episode = converted(src)[0]
     assert all(np.array_equal(found, cloud) for found, cloud in zip(episode["lidar/xyz"][:], clouds, strict=True))
     assert episode["lidar/rgb"][2].tolist() == [[10, 20, 30]] * 2 and episode["lidar/ring"][2].tolist() == [300] * 2
+
+
+def test_without_the_extra(src, monkeypatch):
+    ros = Ros()
+    ros.add("/count", EPOCH, "std_msgs/UInt64", 1)  # a type that no other test has had decoded
+    ros.write(src / "demo")
+    monkeypatch.setitem(sys.modules, "rosbags", None)
+    with pytest.raises(rs.MissingExtraError, match="'ros' extra"):
+        converted(src)
+
+
+@pytest.mark.parametrize(("profile", "is_read"), [(b"none", True), (b"ros2", False)])
+def test_mcap_of_any_profile_but_only_with_messages_of_ros(src, profile, is_read):
+    file = data_file(add_touch(Ros(), ticks(10, 1, EPOCH)).write(src / "demo"))
+    data = file.read_bytes().replace(b"\4\0\0\0ros2", b"\4\0\0\0" + profile, 1)
+    file.write_bytes(data if is_read else data.replace(b"\3\0\0\0cdr", b"\3\0\0\0xyz"))
+    if is_read:
+        assert converted(src).num_steps == 10
+    else:
+        refusal(src, "'touch'", "encoded as 'xyz'")
 
 
 def test_a_long_topic_passes_through_a_file(src):

@@ -174,6 +174,24 @@ def test_events_hold_their_value_and_may_be_absent(src):
     assert verified(src).exit_code == 0
 
 
+@pytest.mark.parametrize("counts", [(3, 0, 1), (0, 2, 3), (1, 3, 20), (0, 0, 2)])
+def test_a_log_of_events_may_be_short_or_empty(src, counts):
+    runs = [usual_times(2, EPOCH + 60 * number) for number in range(3)]
+    for number, (times, count) in enumerate(zip(runs, counts, strict=True)):
+        write(src / f"{number}.h5", times)
+        pressed = times["camera"][5] + np.sort(np.random.default_rng(0).random(count)) * 1.5
+        write_log(src / f"{number}_keys.csv", {"t": pressed, "key": 7 + np.arange(count)})
+    assert_on_one_clock(store := converted(src), runs)
+    assert [np.nan_to_num(episode["key"][-1]) for episode in store] == [count and 6 + count for count in counts]
+
+
+def test_a_stream_that_seldom_runs_does_not_take_the_recording_with_it(src, convert):
+    times = write(src / "a.h5", usual_times(6), plan=(ticks(20, 0.8, EPOCH + 2), {"share": np.arange(16.0)}))
+    refusal(src, "only 0.8 of 6.0 s", "--sample plan=hold", "--sample plan=latest")
+    assert_on_one_clock(convert("all", sample={"plan": "hold"}), [times])
+    assert convert("part", sample={"plan": "latest"}).num_steps == 23
+
+
 def test_a_stream_that_never_changes_is_a_value(src):
     for number in range(2):
         times = usual_times(2, EPOCH + 60 * number)
@@ -301,6 +319,12 @@ def test_a_video_with_a_frame_for_each_row_may_play_at_any_rate(src):
     video_beside_a_log(src, range(60), ticks(10, 6))
     episode = converted(src)[0]
     assert np.array_equal(numbers_in(episode["obs"][:]), episode["action"][:] - COMMANDS) and len(episode) == 60
+
+
+def test_trim_pairs_such_a_video_by_order(src):
+    video_beside_a_log(src, range(56), ticks(15, 4, EPOCH), 60)
+    episode = converted(src, trim=True)[0]
+    assert np.array_equal(numbers_in(episode["obs"][:]), episode["action"][:] - COMMANDS) and len(episode) == 56
 
 
 def test_a_log_without_times_goes_with_the_video_that_has_its_count(src):
