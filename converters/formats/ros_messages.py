@@ -16,6 +16,7 @@ Leaves = dict[str, NDArray[Any] | str]
 _DTYPES = {"byte": "int8", "char": "uint8", "octet": "uint8", "float128": "float64"}
 _VECTORS = (("x", "y", "z"), ("x", "y", "z", "w"))
 _TIMES = ("builtin_interfaces/msg/Time", "builtin_interfaces/msg/Duration")
+_WITH_FREE_FORM = ("rcl_interfaces/", "diagnostic_msgs/", "visualization_msgs/")  # their lists have no one shape
 _PLACEHOLDER = "structure_needs_at_least_one_member"
 
 
@@ -75,8 +76,16 @@ class Decoder:
             return {key: np.array([getattr(value, name) for name in names], dtype)}
         return self.leaves(value, f"{key}/")
 
+    def _as_data(self, value: Any) -> Any:
+        """For `json.dumps`."""
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        return {name: getattr(value, name) for name, _ in self._fields[value.__msgtype__]}
+
     def _listed(self, values: list[Any], kind: Any, key: str) -> Leaves:
         """Each field of a list of messages gets a row for each of them."""
+        if self.type.startswith(_WITH_FREE_FORM):
+            return {key: json.dumps(values, default=self._as_data, ensure_ascii=False)}
         items = [self._flattened(value, kind, key) for value in values]
         found: Leaves = {}
         for name in dict.fromkeys(name for own in items for name in own):

@@ -42,7 +42,8 @@ class _Found(NamedTuple):
 def _unit_by_size(numbers: Times) -> str | None:
     """For times since 1970. The spacing tells them from nanoseconds since a machine started."""
     middle, period = np.nanmedian(numbers), period_of(numbers[np.isfinite(numbers)])
-    fitting = (u for u, n in PER_SECOND.items() if YEAR_2000 < middle / n < _YEAR_2100 and period / n < 200)
+    longest = 2 if len(numbers) > 30 else 200  # seconds from one sample to the next, or from one event
+    fitting = (u for u, n in PER_SECOND.items() if YEAR_2000 < middle / n < _YEAR_2100 and period / n < longest)
     return next(fitting, None)
 
 
@@ -124,6 +125,7 @@ def guess_times(episode: SourceEpisode) -> dict[str, Any]:
             found[key + IN_NAMES] = own
     known = [own.numbers / PER_SECOND[own.unit] for own in found.values() if own.unit]
     known += [stream.times for stream in episode.streams]
+    known += [own.times for own in arrays.values() if isinstance(own, EncodedRows) and own.times is not None]
     units = {key: own.unit for key, own in found.items() if own.unit}
     for key in sorted(
         found.keys() - units.keys(), key=lambda key: (found[key].may_count, -len(found[key].numbers), key)

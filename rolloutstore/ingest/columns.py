@@ -197,6 +197,8 @@ def _row_shape(seen: list[_Seen], role: str | None) -> tuple[Any, ...]:
     usual = _majority((each.field.shape[1:], each.episodes) for each in seen)
     agreeing = sum(each.episodes for each in seen if each.field.shape[1:] == usual)
     is_usual = 2 * agreeing > sum(each.episodes for each in seen)
+    if usual and len({each.field.shape[1:] for each in seen}) > 1 and all(each.field.is_optional for each in seen):
+        return (None, *usual[1:])  # an event lists what there is to tell
     if is_usual or len(usual) < 2 or role == "action" or pictures.is_picture(DTYPES[seen[0].field.dtype], usual):
         return usual
     return (None, *usual[1:]) if all(each.field.shape[2:] == usual[1:] for each in seen) else usual

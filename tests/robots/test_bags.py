@@ -1,5 +1,6 @@
 """ROS 1 bags, ROS 2 bags and MCAP files, written by `rosbags`."""
 
+import json
 import shutil
 import sqlite3
 import struct
@@ -309,6 +310,49 @@ def test_transforms_and_latched_topics(src):
         store[0].meta["tf_static/camera/translation"].tolist() == [0.25, 0, 0] and store[0].meta["task/data"] == "pour"
     )
     assert store[0]["beep/count"][-1] == 2
+
+
+def filled(ros, kind, size, number):
+    """A message whose lists have `size` items, and whose numbers are `number`."""
+
+    def value(node, detail):
+        if node.name == "NAME":
+            return filled(ros, detail, size, number)
+        if node.name == "BASE":
+            return f"s{number}" if detail[0] == "string" else float(number) if "float" in detail[0] else number
+        (inner, own), count = detail[0], detail[1] if node.name == "ARRAY" else size
+        items = [value(inner, own) for _ in range(count)]
+        is_list = inner.name == "NAME" or own[0] == "string"
+        return items if is_list else np.array(items, {"byte": "u1", "char": "u1"}.get(own[0], own[0]))
+
+    if kind == "std_msgs/msg/Header":
+        return ros.header(0)
+    return ros.store.types[kind](*(value(*field) for _, field in ros.store.fielddefs[kind][1]))
+
+
+def test_what_else_is_recorded_with_all_topics(src):
+    events = {"rosout": "rcl_interfaces/Log", "parameter_events": "rcl_interfaces/ParameterEvent"}
+    events |= {"diagnostics": "diagnostic_msgs/DiagnosticArray", "markers": "visualization_msgs/MarkerArray"}
+    events |= {"plan": "nav_msgs/Path", "goal": "geometry_msgs/PoseStamped", "flag": "std_msgs/Bool"}
+    regular = {"odom": "nav_msgs/Odometry", "joy": "sensor_msgs/Joy", "target": "std_msgs/Float64MultiArray"}
+    runs = [usual_times(2, EPOCH + 60 * number) for number in range(5)]
+    for number, (times, sizes) in enumerate(zip(runs, ([2, 2], [3, 3, 3], [0, 1, 4], [], [1]), strict=True)):
+        ros, start = Ros().add_usual(times), times["camera"][0]
+        for topic, kind in events.items():
+            for at, size in enumerate(sizes):
+                ros.messages.append(
+                    (start + at / 2 + number / 9, topic, filled(ros, kind.replace("/", "/msg/"), size, at))
+                )
+        for topic, kind in regular.items():
+            for at, time in enumerate(ticks(20, 2.5, start)):
+                ros.messages.append((time, topic, filled(ros, kind.replace("/", "/msg/"), 2, at)))
+        ros.write(src / f"demo_{number}")
+    assert_on_one_clock(store := converted(src), runs)
+    assert store.schema["target/data"].shape == store.schema["joy/axes"].shape == (2,)
+    assert [episode["rosout/msg"][-1] for episode in store] == ["s1", "s2", "s2", "", "s0"]
+    assert [len(episode["plan/poses/pose/position"][-1]) for episode in store] == [2, 3, 4, 0, 1]
+    assert json.loads(store[1]["diagnostics/status"][-1])[2]["values"][0] == {"key": "s2", "value": "s2"}
+    assert CliRunner().invoke(main, ["verify", str(src.parent / "out.rollouts"), "--source", str(src)]).exit_code == 0
 
 
 RANDOM = np.random.default_rng(0)

@@ -315,6 +315,21 @@ def test_a_video_has_its_own_times(src, shown, log):
     assert store.attrs["fps"] == 30 and verified(src).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("per_second", "start"), [(1e3, 0), (1e3, 1.2e6), (1e6, 1500), (1e9, 1500), (1e9, 1.5e6), (1e6, 0)]
+)
+def test_whole_times_since_a_machine_started(src, per_second, start):
+    """Some of these are as large as times since 1970 in another unit."""
+    times = {"camera": ticks(25, 2, start), JOINTS: ticks(200 if start else 1000, 2, start)}
+    write_video(src / "cam.mp4", range(50), 25)
+    write_log(
+        src / "log.csv", {"time": np.rint(times[JOINTS] * per_second).astype(int), "q": numbered(JOINTS, times[JOINTS])}
+    )
+    if start:
+        write_log(src / "cam.csv", {"time": np.rint(times["camera"] * per_second).astype(int)})
+    assert_on_one_clock(converted(src), [times])
+
+
 def test_a_video_with_a_frame_for_each_row_may_play_at_any_rate(src):
     video_beside_a_log(src, range(60), ticks(10, 6))
     episode = converted(src)[0]
