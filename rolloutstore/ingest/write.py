@@ -4,7 +4,8 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,7 @@ def stage(
                 episode = _episode(source, selection, index)
                 own_name, place = episode_name(prefix, name, episode.label), source.place(name, episode.label)
                 data = stored_form(episode, rules, source.options, own_name, place)
-                _check_kept_frames(data, choice, columns, place, threads)
-                builder.add(data)
+                builder.add(_with_frames_checked(data, choice, columns, place, threads))
             except (SourceError, SchemaError) as error:
                 _forget_open_part()
                 failures.append((name, index, _failure(error, source.place(name), index, skip)))
@@ -75,17 +75,26 @@ def _failure(error: Exception, place: str, index: int, skip: bool) -> str:
     return text
 
 
-def _check_kept_frames(
+def _with_frames_checked(
     episode: EpisodeData, choice: CodecChoice, columns: dict[str, Column], place: str, threads: int
-) -> None:
+) -> EpisodeData:
     """Frames that are stored still encoded are decoded once now, so that training never meets a corrupt one."""
-    for name, rows in [*episode.columns.items(), *episode.history.items()]:
+
+    @contextmanager
+    def blame(name: str) -> Iterator[None]:
+        try:
+            yield
+        except MediaError as error:
+            raise SourceError(f"{place}: in {name!r}, {error}.") from error
+
+    def checked(name: str, rows: Any) -> Any:
         encoded = encoded_of(rows)
-        if encoded is not None and choice.encoding_for(name, columns[name]).keeps(encoded):
-            try:
-                encoded.check(threads)
-            except MediaError as error:
-                raise SourceError(f"{place}: in {name!r}, {error}.") from error
+        if encoded is None or not choice.encoding_for(name, columns[name]).keeps(encoded):
+            return rows
+        return encoded.checked(threads, partial(blame, name))
+
+    steps, history = ({name: checked(name, own[name]) for name in own} for own in (episode.columns, episode.history))
+    return replace(episode, columns=steps, history=history)
 
 
 def _episode(source: Source, selection: Selection, index: int) -> SourceEpisode:

@@ -3,7 +3,8 @@
 import copy
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from rolloutstore.indices import Indices
 
 Pixels = NDArray[np.uint8]
 Settings = dict[str, int | str]
+Blame = Callable[[], AbstractContextManager[None]]
 _Rows = TypeVar("_Rows", bound="EncodedRows")
 
 
@@ -96,8 +98,8 @@ class EncodedRows(ABC):
         """About what one frame takes, encoded."""
 
     @abstractmethod
-    def check(self, threads: int = 1) -> None:
-        """Raises MediaError unless every frame decodes. It is quicker than `decode`."""
+    def checked(self, threads: int, blame: Blame) -> "EncodedRows":
+        """The same rows. A frame that does not decode raises MediaError within `blame()`: now, or as it is kept."""
 
     @abstractmethod
     def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:

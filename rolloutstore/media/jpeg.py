@@ -1,5 +1,6 @@
 """Frames that are a JPEG file each."""
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.frames import FrameGroup
-from rolloutstore.media.encoded import EncodedRows, MediaError, Pixels, Settings, library
+from rolloutstore.media.encoded import Blame, EncodedRows, MediaError, Pixels, Settings, library
 
 DEFAULT_QUALITY = 90
 _END = b"\xff\xd9"
@@ -36,6 +37,7 @@ class JpegRows(EncodedRows):
     """`read(start, stop)` gives the files' bytes, which may be padded with zeros."""
 
     codec = "jpeg"
+    _checking: tuple[int, Blame] | None = None
 
     def __init__(
         self,
@@ -69,6 +71,8 @@ class JpegRows(EncodedRows):
 
     def batches(self) -> Iterator[list[bytes]]:
         """All the files, a few at a time."""
+        if self._checking:
+            return self._checked_batches(*self._checking)
         return (self.files(start, start + _FILES_AT_ONCE) for start in range(0, len(self), _FILES_AT_ONCE))
 
     def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:
@@ -76,16 +80,23 @@ class JpegRows(EncodedRows):
         for place, (row, data) in enumerate(self._numbered_files(rows)):
             yield place, self._decode_into(buffer, data, row)
 
-    def check(self, threads: int = 1) -> None:
+    def checked(self, threads: int, blame: Blame) -> "JpegRows":
+        """Other threads decode the files while they are copied, so each is read once."""
+        other = copy.copy(self)
+        other._checking = threads, blame  # noqa: SLF001
+        return other
+
+    def _checked_batches(self, threads: int, blame: Blame) -> Iterator[list[bytes]]:
         smallest = partial(library("simplejpeg").decode_jpeg, colorspace="GRAY", min_height=1, min_width=1)
-        with ThreadPoolExecutor(threads) as pool:
+        with blame(), ThreadPoolExecutor(threads) as pool:
             pending = deque[Future[Pixels]]()
-            for row, data in self._numbered_files(np.arange(len(self))):
-                pending.append(pool.submit(_decoded, smallest, data, row))
-                if len(pending) > _FILES_AT_ONCE:
+            for start in range(0, len(self), _FILES_AT_ONCE):
+                files = self.files(start, start + _FILES_AT_ONCE)
+                rows = enumerate(files, self._first + start)
+                pending += [pool.submit(_decoded, smallest, data, row) for row, data in rows]
+                yield files
+                while len(pending) > (_FILES_AT_ONCE if start + _FILES_AT_ONCE < len(self) else 0):
                     pending.popleft().result()
-            for future in pending:
-                future.result()
 
     def _decode_into(self, buffer: Pixels, data: bytes, row: int) -> Pixels:
         space = "GRAY" if self.is_grey else "BGR" if self.is_swapped else "RGB"

@@ -12,7 +12,7 @@ from rolloutstore.kernel import backend
 from rolloutstore.kernel.frames import FrameGroup
 from rolloutstore.media import decoder
 from rolloutstore.media.colours import copy_planes, matrix_of
-from rolloutstore.media.encoded import EncodedRows, Pixels, Settings
+from rolloutstore.media.encoded import Blame, EncodedRows, Pixels, Settings
 from rolloutstore.media.track import MP4_FORMATS, Track
 
 # Packets that begin in an open GOP need a file of their own. Fewer frames than this are not worth one.
@@ -110,10 +110,12 @@ class VideoRows(EncodedRows):
                 picture = reformatter.pixels(frame, self._pixel_format)
                 yield from ((place, picture) for place in places)
 
-    def check(self, threads: int = 1) -> None:
-        for number, (reformatter, frame, _) in enumerate(decoder.decode(self.track, self.packets)):
-            if not number:
-                reformatter.pixels(frame, self._pixel_format)
+    def checked(self, threads: int, blame: Blame) -> "VideoRows":
+        with blame():
+            for number, (reformatter, frame, _) in enumerate(decoder.decode(self.track, self.packets)):
+                if not number:
+                    reformatter.pixels(frame, self._pixel_format)
+        return self
 
     def groups(self, rows: Indices, with_passing: bool) -> Iterator[FrameGroup]:
         """These rows for the kernel, and perhaps the others that pass through the decoder on the way to them.

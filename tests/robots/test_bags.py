@@ -422,6 +422,15 @@ def test_compressed_images_and_depth(src):
     assert np.allclose(episode["metres"][1], np.where(inverse, 10100 / (inverse + 1009.0), np.nan), equal_nan=True)
 
 
+@pytest.mark.parametrize("number", [10, 70, 130])
+def test_a_corrupt_frame(src, number):
+    ros = Ros().add_usual(usual_times(4.6))
+    message = ros.messages[number][2]
+    message.data = np.delete(message.data, slice(-150, -2))
+    ros.write(src / "demo")
+    refusal(src, "wrist/image", f"frame {number} cannot be decoded")
+
+
 def test_an_encoding_that_is_not_read(src):
     ros = Ros().add_usual(times := usual_times())
     ros.add("/thermal", EPOCH, "sensor_msgs/Image", ros.header(EPOCH), 2, 2, "odd", 0, 2, np.zeros(4, np.uint8))
