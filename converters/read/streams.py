@@ -12,7 +12,7 @@ from rolloutstore.errors import SourceError
 from rolloutstore.ingest.align import first_row, is_near, trimmed_rows_note
 from rolloutstore.ingest.clocks import Times, do_agree, on_one_clock, period_of, with_spare_times
 from rolloutstore.ingest.columns import may_be_a_stream
-from rolloutstore.ingest.names import TIME, follows_action, words_in
+from rolloutstore.ingest.names import TIME, follows_action, numbers_in, words_in
 from rolloutstore.ingest.options import Options, is_named, option
 from rolloutstore.ingest.protocol import DROPPED, Origin, SourceEpisode, Stream, UnsettledError
 from rolloutstore.ingest.recipe import NONE, Layout
@@ -119,7 +119,7 @@ class _Clock(NamedTuple):
 
 def _words(key: str, episode: SourceEpisode) -> set[str]:
     path = f"{episode.origins.get(key, Origin()).label}/{key}"
-    return words_in(path) - _WORDS_OF_TIMES
+    return words_in(path).union(map(str, numbers_in(path))) - _WORDS_OF_TIMES
 
 
 def _closeness(key: str, clock: _Clock, episode: SourceEpisode) -> tuple[bool, int, bool, int]:
@@ -131,17 +131,31 @@ def _closeness(key: str, clock: _Clock, episode: SourceEpisode) -> tuple[bool, i
 
 
 def _holds_only_times(clock: _Clock, episode: SourceEpisode) -> bool:
-    """A frame number may stand beside them."""
+    """A frame's number or name may stand beside them."""
     arrays = [episode.values[key] for key in clock.keys if key != clock.key]
-    return len(arrays) < 3 and all(array.ndim == 1 and array.dtype.kind in "iuO" for array in arrays)
+    return len(arrays) < 3 and all(map(_counts_up, arrays))
+
+
+def _counts_up(array: Array) -> bool:
+    if array.ndim > 1 or array.dtype.kind not in "iuO":
+        return False
+    return bool(array.dtype.hasobject or (np.diff(whole(array).astype(np.int64)) > 0).all())
 
 
 def _clock_of(key: str, clocks: list[_Clock], episode: SourceEpisode) -> _Clock | None:
     array = episode.values[key]
     near = [clock for clock in clocks if is_near(len(array), len(clock.times))]
-    best = max(near, key=lambda clock: _closeness(key, clock, episode), default=None)
-    if best is None:
+    is_frames = isinstance(array, EncodedRows)
+    ranks = [(_closeness(key, own, episode), is_frames and _holds_only_times(own, episode)) for own in near]
+    if not near:
         return None
+    best, *rivals = (clock for clock, rank in zip(near, ranks, strict=True) if rank == max(ranks))
+    for rival in rivals if len(array) == len(best.times) > _FEW_ROWS else ():
+        if episode.origins.get(rival.key) != episode.origins.get(best.key) and not do_agree(best.times, rival.times):
+            raise UnsettledError(
+                f"{key!r} has as many rows as {best.key!r} and {rival.key!r}, whose times disagree. Give its file a "
+                f"name like that of its times, or use {option('drop', key)}."
+            )
     is_beside, shared, is_equal, _ = _closeness(key, best, episode)
     if (own := getattr(array, "times", None)) is not None and not _holds_only_times(best, episode):
         # A video's rate may be only the one to play it at. Its own times count if they show dropped frames.
@@ -152,7 +166,6 @@ def _clock_of(key: str, clocks: list[_Clock], episode: SourceEpisode) -> _Clock 
         is_as_long = abs(len(own) - len(best.times)) <= max(2, count // (10 if has_other_rate else 100))
         return best if (len(own) == len(best.times) and fits) or (is_as_long and is_even and not fits) else None
     is_in_group = is_beside and key.rpartition("/")[0] == best.key.rpartition("/")[0]
-    is_frames = isinstance(array, EncodedRows)
     if len(array) <= _FEW_ROWS and not (is_in_group or is_frames or (shared and is_equal)):
         return None  # such as a goal, which is as long as a list of events by chance
     return best if is_equal or shared or len(near) == 1 else None

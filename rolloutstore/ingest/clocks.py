@@ -294,7 +294,7 @@ def _per_episode(value: Any) -> Any:
 def with_spare_times(episode: SourceEpisode, streams: Sequence[Stream], options: Options) -> SourceEpisode:
     """For streams that agree row by row. It offers the columns that an episode whose streams do not would have."""
     tracks = _tracks(episode, streams, options)
-    leader, spare = _usual_leader(tracks, options), dict[str, Array]()
+    leader, spare = max(tracks, key=lambda track: track.is_camera), dict[str, Array]()
     for track in tracks:
         spare[f"{AGE}/{track.name}"] = (leader.times - track.times).astype(np.float32)
         spare |= _all_samples(track, np.arange(len(track.times) + 1), options)

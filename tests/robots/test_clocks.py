@@ -360,6 +360,26 @@ def test_a_video_whose_start_is_unknown(src):
     assert_on_one_clock(converted(src, trim=True), [times | {"camera": times["camera"] + EPOCH}])
 
 
+def test_whole_actions_are_no_frame_numbers(src):
+    write_video(src / "cam.mp4", range(60))
+    write_log(src / "log.csv", {"t": ticks(25, 2), "action": np.arange(50) % 7})
+    episode = converted(src, trim=True)[0]
+    assert episode["action"][:].tolist() == [latest(ticks(25, 2), step) % 7 for step in ticks(30, 2)[:59]]
+
+
+@pytest.mark.parametrize("names", [("stamps_0", "stamps_1"), ("stamps_a", "stamps_b")])
+def test_equally_long_videos_find_their_times_by_name_or_not_at_all(src, names):
+    times = {"camera": ticks(30, 2, EPOCH), "top": ticks(30, 2, EPOCH + 0.21), JOINTS: ticks(200, 3, EPOCH)}
+    for number, key in enumerate(("camera", "top")):
+        write_video(src / f"cam{number}.mp4", range(60))
+        write_log(src / f"{names[number]}.csv", {"t": times[key]})
+    write_log(src / "log.csv", {"t": times[JOINTS], "q": numbered(JOINTS, times[JOINTS])})
+    if "stamps_a" in names:
+        refusal(src, "whose times disagree")
+    else:
+        assert_on_one_clock(converted(src), [times])
+
+
 def test_a_file_of_times_must_fit_its_video(src):
     times = usual_times()
     write_video(src / "cam.mp4", range(len(times["camera"]) - 2))
