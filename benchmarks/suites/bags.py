@@ -1,12 +1,10 @@
 """Converting a ROS 2 bag of two JPEG cameras and joints: its speed, and its memory for a bag ten times as long."""
 
-import multiprocessing
-import re
-import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,18 @@ from rosbags.typesys import Stores, get_typestore
 
 import rolloutstore as rs
 from benchmarks.record import photo
-from benchmarks.suites import Figure, Setup, seconds
+from benchmarks.suites import Figure, Setup
 
 START, RATES = 1_790_000_000, {"/wrist": 30, "/top": 30, "/joint_states": 200}
 JOINTS = [f"joint_{number}" for number in range(7)]
+# In a process that imports nothing else. A bag is one task, so no worker is forked.
+CONVERT = """
+import re, sys, time
+from rolloutstore import convert
+began = time.perf_counter()
+convert(*sys.argv[1:], progress=False)
+print(time.perf_counter() - began, int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0]) / 1e3)
+"""
 
 
 def write_bag(path: Path, length: int, files: list[bytes]) -> None:
@@ -41,13 +47,6 @@ def write_bag(path: Path, length: int, files: list[bytes]) -> None:
             bag.write(connections[topic], START * 10**9 + time, ros.serialize_cdr(message, kinds[topic]))
 
 
-def convert(bag: Path, store: Path) -> tuple[float, float]:
-    """The seconds, and the most megabytes that this process or one of its workers held."""
-    took = seconds(lambda: rs.convert(bag, store, progress=False))
-    own = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-    return took, max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1e3
-
-
 def check(path: Path, length: int, files: list[bytes]) -> None:
     (episode,) = rs.open(path)
     joints = np.concatenate(episode["all/joint_states/position"][:])[:, 0]
@@ -61,20 +60,17 @@ def check(path: Path, length: int, files: list[bytes]) -> None:
 
 
 def trial(bag: Path, length: int, files: list[bytes]) -> tuple[float, float]:
-    with (
-        tempfile.TemporaryDirectory(dir=bag.parent) as store,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-    ):
-        result = process.submit(convert, bag, Path(store)).result()
+    with tempfile.TemporaryDirectory(dir=bag.parent) as store:
+        took, megabytes = map(float, subprocess.check_output([sys.executable, "-c", CONVERT, bag, store]).split())
         check(Path(store), length, files)
-    return result
+    return took, megabytes
 
 
 def measure(setup: Setup) -> Iterator[Figure]:
     files = [
         simplejpeg.encode_jpeg(frame, 80, colorsubsampling="420") for frame, *_ in photo(0, np.random.default_rng(0))
     ]
-    lengths, results = (1, 10) if setup.is_quick else (12, 120), []
+    lengths, results = (1, 10) if setup.is_quick else (6, 60), []
     with tempfile.TemporaryDirectory(dir=setup.folder("bags")) as folder:
         for length in lengths:
             write_bag(bag := Path(folder, f"bag_{length}"), length, files)
