@@ -291,7 +291,8 @@ class _JpegWriter(ColumnWriter):
             self._extend(files)
 
     def _extend(self, files: list[bytes]) -> None:
-        self._data.append(np.frombuffer(b"".join(files), np.uint8))
+        for file in files:
+            self._data.append(np.frombuffer(file, np.uint8))
         self._sizes += map(len, files)
         self._checksums += map(crc32c, files)
 
