@@ -143,11 +143,10 @@ def test_stock_readers_get_rows_of_changing_length(tmp_path):
     assert pq.read_table(exported(tmp_path, store, "parquet"))["points"][1].as_py() == clouds[1].tolist()
 
 
-@pytest.mark.parametrize("format", ["minari", "lerobot"])
-def test_formats_without_lists_refuse_and_the_way_out_works(tmp_path, format):
+def test_minari_refuses_rows_of_changing_length_and_the_way_out_works(tmp_path):
     episodes = [({**c, "obs": c["obs"][1:]}, m, h) for c, m, h in ragged_episodes((4, 3))]
     store = write(tmp_path / "s", episodes, ragged=["even", "none"], attrs={"fps": 10})
     with pytest.raises(rs.SchemaError, match=r"'points' has rows of changing length.*Name the other columns"):
-        rs.export(store, tmp_path / "out-v0", format=format, stand_ins=True)
+        rs.export(store, tmp_path / "out-v0", format="minari", stand_ins=True)
     assert not (tmp_path / "out-v0").exists()
-    rs.export(store, tmp_path / "out-v0", format=format, stand_ins=True, columns=["obs", "action", "reward"])
+    rs.export(store, tmp_path / "out-v0", format="minari", stand_ins=True, columns=["obs", "action", "reward"])

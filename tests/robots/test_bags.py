@@ -158,6 +158,17 @@ def test_a_bare_file_or_one_bags_folder(tmp_path, storage):
         assert_on_one_clock(rs.convert(path, tmp_path / str(number), progress=False), [times])
 
 
+def test_on_to_lerobot_and_other_formats(src, tmp_path):
+    usual_bag(src / "demo", times := usual_times())
+    store = converted(src, rename={"cmd/data": "action"})
+    with pytest.warns(rs.RolloutStoreWarning, match="changing length"):
+        rs.export(store, tmp_path / "lerobot", format="lerobot")
+    back = rs.convert(tmp_path / "lerobot", tmp_path / "back", progress=False)
+    assert back.attrs["fps"] == 30 and np.array_equal(back[0]["action"][:].ravel(), store[0]["action"][:])
+    rs.export(store, tmp_path / "all.parquet", format="parquet")
+    assert_on_one_clock(rs.convert(tmp_path / "all.parquet", tmp_path / "whole", progress=False), [times])
+
+
 def test_a_description_beside_each_bag(src):
     for number in range(2):
         bag = usual_bag(src / f"demo_{number}", usual_times(2, EPOCH + 60 * number))
