@@ -158,7 +158,8 @@ def summary(episodes: int, steps: int, added: int, source_bytes: int, store_byte
     if store_bytes < 1.2 * source_bytes:  # as where a source's encoded frames are kept
         return text
     return (
-        f"{text}\nThe store is larger than the source: it keeps the decoded values exactly, in a form that reads fast."
+        f"{text}\nThe store is larger than the source, since it is laid out to read fast. "
+        "`rolloutstore info` lists each column's size."
     )
 
 
