@@ -1,6 +1,7 @@
 """Runs the Python in the README and docs/, and follows their links."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,9 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     make_what_the_pages_assume()
     if "datasets/pusht" in page.read_text():
         make_a_lerobot_folder()
+    if "datasets/bags" in page.read_text():
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        import_module("ros_bag").record(Path("datasets/bags/demo"), 1_790_000_000, np.random.default_rng(0))
     namespace = {"__name__": "__main__"}
     for number, code in enumerate(runnable(page), 1):
         exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)

@@ -8,7 +8,7 @@ from typing import Any
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest
-from rolloutstore.format.schema import following_renames
+from rolloutstore.format.schema import ELEMENT_NAMES, following_renames
 from rolloutstore.ingest.align import Aligned, trimmed_rows_note
 from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, codecs_for, fitted, settle
 from rolloutstore.ingest.journal import Entry, Journal, Ranges, fit_to_store, from_ranges, to_ranges
@@ -79,11 +79,24 @@ def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest
             f"{journal.source} is {plan.alignment} and the store {manifest.alignment}, so a row would mean two "
             "things. Use another store, or set `alignment` if the source's is wrong."
         )
+    if manifest and plan.episodes and (is_new or found.notes.streams):
+        _check_element_names(plan.attrs.get(ELEMENT_NAMES), manifest.attrs.get(ELEMENT_NAMES), journal.source)
     begun = (manifest.conversion or {}).get("segment_bytes") if manifest and not is_new else None
     share = max(_LEAST_SEGMENT_BYTES, plan.working_bytes // _SEGMENTS_TO_SHARE)
     plan.segment_bytes = begun or min(SEGMENT_BYTES, share)
     plan.segments = _segments(found.parts, journal, sizes, plan.segment_bytes)
     return plan
+
+
+def _check_element_names(new: object, stored: object, source: str) -> None:
+    """Two robots may have equally many joints."""
+    if not (isinstance(new, Mapping) and isinstance(stored, Mapping)):
+        return
+    for key in (key for key in new if stored.get(key, new[key]) != new[key]):
+        raise SourceError(
+            f"{source}: {key!r} holds {new[key]!r:.200}, and in the store {stored[key]!r:.200}. Use another store. If "
+            "they are the same in the same order, give the store these names with set_attrs(names=...)."
+        )
 
 
 def _wanted(surveyed: SurveyedPart, journal: Journal, options: Options) -> Ranges:

@@ -288,13 +288,16 @@ def test_joints_from_two_publishers(src):
     assert np.array_equal(episode["joint_states/velocity"][3], [2, 1, np.nan], equal_nan=True)
 
 
-def test_other_joints_in_another_bag(src):
+@pytest.mark.parametrize("in_a_later_run", [False, True])
+def test_other_joints_in_another_bag(src, in_a_later_run):
     for number, names in enumerate((["a", "b"], ["a", "c"])):
         ros = Ros()
         for time in ticks(10, 1, EPOCH + 60 * number):
             ros.add_joints("/joint_states", time, time, names, [time, 1])
         ros.write(src / f"demo_{number}")
-    refusal(src, "demo_1", "holds a, c")
+        if in_a_later_run and not number:
+            converted(src)
+    refusal(src, *(["holds ['a', 'c']"] if in_a_later_run else ["demo_1", "holds a, c"]))
 
 
 def test_transforms_and_latched_topics(src):
