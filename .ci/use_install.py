@@ -24,6 +24,10 @@ assert conversion.returncode == 0 and conversion.stderr.count("C kernel is missi
 
 windows = rs.Windows(rs.open("store"), 20)
 assert np.array_equal(windows[:]["obs"], episodes)
+references = sys.getrefcount(None)
+for _ in range(2000):
+    windows[0]
+assert sys.getrefcount(None) > references - 1000, "the kernel returns None without a reference"
 if importlib.util.find_spec("torch"):
     batch = next(iter(rs.Loader(windows, 3)))
     assert np.array_equal(batch["obs"].numpy(), episodes[batch["_episode"].numpy()])

@@ -5,6 +5,9 @@
 
 #include "kernel.h"
 
+/* From Python 3.12 on this macro takes no reference, so a wheel that was built there would free None under 3.11. */
+#undef Py_RETURN_NONE
+
 static const char SOURCE[] = "rolloutstore.source";
 #define MAX_BYTES ((size_t)1 << 56)
 #define MAX_CHUNK_BYTES ((size_t)1 << 31)
@@ -196,7 +199,7 @@ METHOD(py_convert) {
     convert_rows(conversion, rows->buf, rows->len / row_bytes, row_bytes, out->buf);
     finish_streaming();
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(py_serve_frames) {
@@ -263,7 +266,7 @@ METHOD(py_permute) {
     if (!PyArg_ParseTuple(args, "w*nK", indices, &size, &key)) return NULL;
     REQUIRE(size > 0 && (size_t)size <= MAX_BYTES && all_below(indices, size));
     permute(indices->buf, ITEMS(indices), size, key);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(py_locate) {
@@ -271,7 +274,7 @@ METHOD(py_locate) {
     if (!PyArg_ParseTuple(args, "y*y*w*", bounds, indices, out)) return NULL;
     REQUIRE(indices->len == out->len);
     locate(bounds->buf, ITEMS(bounds), indices->buf, ITEMS(indices), out->buf);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(py_tree_set) {
@@ -281,7 +284,7 @@ METHOD(py_tree_set) {
     REQUIRE(leaves > 0 && tree_size(leaves) == ITEMS(tree));
     REQUIRE(indices->len == values->len && all_below(indices, leaves));
     tree_set(tree->buf, leaves, indices->buf, values->buf, ITEMS(indices));
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(py_tree_draw) {
@@ -290,7 +293,7 @@ METHOD(py_tree_draw) {
     if (!PyArg_ParseTuple(args, "y*nw*w*", tree, &leaves, fractions, out)) return NULL;
     REQUIRE(leaves > 0 && tree_size(leaves) == ITEMS(tree) && fractions->len == out->len);
     tree_draw(tree->buf, leaves, fractions->buf, ITEMS(out), out->buf);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *pick_from_rows(Py_buffer *rows, size_t count, size_t item_bytes, const uint64_t *keys, size_t wanted,
@@ -308,7 +311,7 @@ static PyObject *pick_from_rows(Py_buffer *rows, size_t count, size_t item_bytes
     }
     Py_END_ALLOW_THREADS
     free(scratch);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 METHOD(py_pick_items) {
