@@ -106,8 +106,11 @@ def parse_document(data: bytes) -> Document:
 
 
 def parse_page(data: bytes) -> tuple[SegmentEntry, ...]:
-    _pack_lists(plain := json.loads(data))
-    entries: tuple[SegmentEntry, ...] = _typed(plain, tuple[SegmentEntry, ...])
+    try:
+        entries = msgspec.json.decode(data, type=tuple[SegmentEntry, ...])
+    except msgspec.MsgspecError:  # a page of version 2, or a bad one
+        _pack_lists(plain := json.loads(data))
+        entries = _typed(plain, tuple[SegmentEntry, ...])
     _require(bool(entries), "a page is empty")
     check_order(entries)
     return entries
