@@ -23,6 +23,7 @@ from lerobot_data import (  # isort: skip  it turns lookups off before LeRobot i
     through_the_reader,
 )
 from lerobot.datasets import dataset_tools
+from lerobot.datasets.compute_stats import compute_relative_action_stats
 from remote_data import serving
 from robots.robot_data import CAMERA, assert_paired, lerobot, numbered, numbers_of, write_video
 from torchvision.transforms import v2
@@ -239,3 +240,13 @@ def test_lerobot_pairs_the_frames_of_an_exported_subset(tmp_path, codec, stored)
         assert [item["action"][0] for item in items] == [wanted[index] for index in order]
         assert numbers_of([item[CAMERA].permute(1, 2, 0) * 255 for item in items]) == [wanted[index] for index in order]
     assert_same_items(compat.LeRobotDataset(tmp_path / "export"), dataset)
+
+
+def test_relative_statistics_are_lerobots(tmp_path):
+    theirs = stock(record(tmp_path / "data"))
+    wanted = compute_relative_action_stats(theirs.hf_dataset, theirs.features, 8, ["dy"])
+    options = "{ chunk_size = 8, relative_exclude_joints = ['dy'] }"
+    (tmp_path / "one.toml").write_text(f"relative_actions = {options}\n[[source]]\nroot = 'data'")
+    stats = through_the_reader(tmp_path / "one.toml").meta.stats["action"]
+    for name in ("min", "max", "mean", "std", "count"):
+        np.testing.assert_allclose(stats[name], wanted[name], rtol=1e-4)

@@ -18,7 +18,7 @@ from rolloutstore.format.schema import following_renames
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.robots.mixture import MixedView
 from rolloutstore.robots.recorded import INFO, attrs_of
-from rolloutstore.robots.view import StoreView, View
+from rolloutstore.robots.view import RelativeActions, StoreView, View
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.urls import is_url, place_of
 
@@ -36,6 +36,7 @@ class _Source(msgspec.Struct, forbid_unknown_fields=True):
 class _Mixture(msgspec.Struct, forbid_unknown_fields=True):
     source: Annotated[list[_Source], msgspec.Meta(min_length=1)]
     fps: _Positive | None = None
+    relative_actions: RelativeActions | None = None
 
 
 def open_view(root: Root, storage_options: Mapping[str, Any] | None = None) -> View:
@@ -98,7 +99,7 @@ def _mixture(path: Path, storage_options: Mapping[str, Any] | None) -> View:
         if place in places[:number]:
             raise ArgumentError(f"{path}: {name} is listed twice. List it once, with the sum of the weights.")
         views[name] = _source_view(source, *_open(place, storage_options), mixture.fps)
-    return MixedView(views, np.array(weights) if weights else None)
+    return MixedView(views, np.array(weights) if weights else None, mixture.relative_actions)
 
 
 def _source_view(source: _Source, store: Store, attrs: Mapping[str, Any] | None, fps: float | None) -> StoreView:

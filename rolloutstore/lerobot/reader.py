@@ -1,12 +1,14 @@
 """What LeRobot's storage hook calls: `localize_root` for a folder with `meta/`, and then `DATASET_READER`."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
+from lerobot.configs.parser import parse_arg
 from lerobot.datasets.dataset_reader import BaseDatasetReader
 
 import rolloutstore
@@ -75,6 +77,13 @@ def _open(root: str, revision: str | None, token: str | bool | None, options: Ma
             f"LeRobot's policies learn {ACTION!r}, which {name} lacks. Name the column that holds the commands with "
             f'store.rename_columns({{"NAME": "{ACTION}"}}), or list the store in a TOML file with '
             f'rename = {{ "NAME" = "{ACTION}" }}. Several columns that get one name there are joined.'
+        )
+    is_relative = (parse_arg("policy.use_relative_actions", sys.argv[1:]) or "").lower() == "true"
+    if is_relative and not view.relative_actions and ACTION not in view.recorded_stats():
+        raise ArgumentError(
+            "--policy.use_relative_actions needs the statistics of relative actions. Make the root a TOML file that "
+            "begins with relative_actions = { chunk_size = 50 }, with your policy's chunk_size, and that has a "
+            '[[source]] table with root = "PATH" for each dataset.'
         )
     return view
 

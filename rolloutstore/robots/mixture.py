@@ -12,7 +12,7 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.indices import Flags, Floats, Indices
 from rolloutstore.robots.features import ACTION, OBSERVATION, counter, depth_info
 from rolloutstore.robots.recorded import COUNTERS, LANGUAGE, Feature, element_names, in_unit, is_camera, is_depth
-from rolloutstore.robots.view import StoreView, View
+from rolloutstore.robots.view import RelativeActions, StoreView, View
 
 SOURCE = "dataset_index"  # LeRobot's name for it
 _MOST_FRAMES = 10**9  # LeRobot's sampler holds eight bytes for each
@@ -24,9 +24,11 @@ class MixedView(View):
     Copies of whole episodes would be simpler, but LeRobot would then hold out one copy and train on another.
     """
 
-    def __init__(self, sources: Mapping[str, StoreView], shares: Floats | None) -> None:
+    def __init__(
+        self, sources: Mapping[str, StoreView], shares: Floats | None, relative: RelativeActions | None
+    ) -> None:
         """The sources are named as errors should name them. Without `shares`, every frame comes once."""
-        self._names = list(sources)
+        self._names, self.relative_actions = list(sources), relative
         self._sources = views = list(sources.values())
         if len({view.rate for view in views}) > 1:
             rates = ", ".join(f"{name} has {view.rate or 'none'}" for name, view in sources.items())
@@ -115,7 +117,7 @@ class MixedView(View):
         return {}
 
     def state(self) -> object:
-        return [view.state() for view in self._sources], self.bounds.tolist()
+        return [view.state() for view in self._sources], self.bounds.tolist(), self.relative_actions
 
     def lacking_actions(self) -> list[str]:
         lacking = [name for name, view in zip(self._names, self._sources, strict=True) if ACTION not in view.features]

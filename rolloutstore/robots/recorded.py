@@ -51,9 +51,10 @@ def _storable(by_feature: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def element_names(feature: Mapping[str, Any]) -> list[str] | None:
-    """They may lie under one key, as in {"motors": [...]}. Those of a camera name its axes instead."""
+    """They may lie in groups, as in {"motors": [...]}. Those of a camera name its axes instead."""
     names = feature.get("names")
-    names = next(iter(names.values())) if isinstance(names, dict) and len(names) == 1 else names
+    if isinstance(names, dict) and all(isinstance(group, list) for group in names.values()):
+        names = [name for group in names.values() for name in group]
     return names if isinstance(names, list) and [len(names)] == list(feature.get("shape") or ()) else None
 
 

@@ -5,8 +5,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -46,6 +47,13 @@ _INSTRUCTION = re.compile(r"(.*/)?(natural_)?language_instruction")
 _MOST_NUMBER = 1 << 24  # of an episode or a task. LeRobot's tables need a row for each number below it
 
 
+class RelativeActions(msgspec.Struct, forbid_unknown_fields=True):
+    """What a policy does to a chunk of actions before it normalises them. The names are those of its options."""
+
+    chunk_size: Annotated[int, msgspec.Meta(ge=1)]
+    relative_exclude_joints: tuple[str, ...] = ("gripper",)
+
+
 class View(ABC):
     """Episodes are given by their positions here. `numbers` has the `episode_index` of each, ascending."""
 
@@ -58,6 +66,7 @@ class View(ABC):
     bounds: Indices  # in frames. An episode of a mixture may have several for each step
     values: pa.Table  # of each episode
     masked: Iterable[str] = ()  # the cameras that some episodes lack
+    relative_actions: RelativeActions | None = None
 
     @property
     def fps(self) -> float:

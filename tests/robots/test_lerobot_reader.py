@@ -188,6 +188,19 @@ def test_a_plain_path_is_refused_before_lerobot_downloads_into_it(readers, monke
         importlib.import_module("rolloutstore.lerobot")
 
 
+def test_a_relative_policy_never_gets_statistics_that_we_took_of_absolute_actions(hook, tmp_path, monkeypatch):
+    with rs.Writer(tmp_path / "store") as writer:
+        writer.add({"state": actions(range(5)), "action": actions(range(5)) + 1})
+    (tmp_path / "plain.toml").write_text("[[source]]\nroot = 'store'")
+    (tmp_path / "relative.toml").write_text("relative_actions = { chunk_size = 2 }\n[[source]]\nroot = 'store'")
+    assert read_meta(opened(hook, tmp_path / "plain.toml")[0], "stats")["action"]["mean"] == [3, -1]
+    monkeypatch.setattr(sys, "argv", ["train", "--policy.use_relative_actions=True"])
+    for root in ("store", "plain.toml"):
+        with pytest.raises(rs.ArgumentError, match=r"relative_actions = \{ chunk_size = 50 \}"):
+            opened(hook, tmp_path / root)
+    assert read_meta(opened(hook, tmp_path / "relative.toml")[0], "stats")["action"]["mean"] == [1.5, 0.5]
+
+
 def test_a_lerobot_without_the_hook_is_named(readers, monkeypatch):
     monkeypatch.setitem(sys.modules, "lerobot.datasets.storage", None)
     with pytest.raises(rs.MissingExtraError, match=r"LeRobot 0\.7\.1 or later"):

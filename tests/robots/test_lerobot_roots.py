@@ -175,6 +175,42 @@ def test_a_mixture_is_one_dataset(mix):
     np.testing.assert_allclose([stats["q10"], stats["q50"]], np.quantile(rows, [0.1, 0.5], axis=0))
 
 
+@pytest.mark.parametrize(("exclude", "mask"), [("", [1, 1, 0]), (", relative_exclude_joints = ['LEFT']", [0, 1, 1])])
+def test_relative_actions_get_the_statistics_of_the_chunks_served(tmp_path, exclude, mask):
+    random, names = np.random.default_rng(0), {"action": ["left_x", "right_x", "Gripper.pos"]}
+    for name, lengths in (("a", (9, 3, 12)), ("b", (6, 4))):
+        with rs.Writer(tmp_path / name, attrs={"fps": 10, "names": names}) as writer:
+            for length in lengths:
+                writer.add({"state": random.normal(5, 1, (length, 4)), "action": random.normal(5, 1, (length, 3))})
+    sources = "[[source]]\nroot = 'a'\nweight = 1\n[[source]]\nroot = 'b'\nweight = 2"
+    (tmp_path / "mix.toml").write_text(f"relative_actions = {{ chunk_size = 4{exclude} }}\n{sources}")
+    dataset = LeRobotDataset(tmp_path / "mix.toml", {"action": [0, 0.1, 0.2, 0.3]})
+    whole = [item for item in dataset.__getitems__(range(len(dataset))) if not item["action_is_pad"].any()]
+    rows = np.concatenate([item["action"].numpy() - item["observation.state"].numpy()[:3] * mask for item in whole])
+    stats = dataset.meta.stats["action"]
+    for name in ("min", "max", "mean", "std"):
+        np.testing.assert_allclose(stats[name], getattr(np, name)(rows, axis=0), atol=1e-5)
+    np.testing.assert_allclose([stats["q01"], stats["q99"]], np.quantile(rows, [0.01, 0.99], axis=0), atol=1e-5)
+    assert stats["count"].tolist() == [len(rows)]
+
+
+def test_relative_actions_need_a_state_and_a_whole_chunk(mix, tmp_path):
+    with pytest.raises(rs.ArgumentError, match=r"shapes are \(3,\) and \(2,\)"):
+        mean_of(mix(top="relative_actions = { chunk_size = 4 }"))
+    (tmp_path / "one.toml").write_text("relative_actions = { chunk_size = 14 }\n[[source]]\nroot = 'folder'")
+    with pytest.raises(rs.ArgumentError, match="longest episode has 13 steps"):
+        mean_of(tmp_path / "one.toml")
+
+
+def test_names_in_several_groups_reach_a_mixture(src, tmp_path):
+    lerobot(src, codec="PNG")
+    features = json.loads((src / "meta/info.json").read_text())["features"]
+    features["action"]["names"] = {"arm": ["dx"], "hand": ["gripper"]}
+    edit_info(src, features=features)
+    (tmp_path / "one.toml").write_text(f"[[source]]\nroot = '{src}'")
+    assert LeRobotDataset(tmp_path / "one.toml").features["action"]["names"] == ["dx", "gripper"]
+
+
 def test_a_mixture_without_weights_has_each_frame_once(mix):
     dataset = LeRobotDataset(mix(f"drop = ['{WRIST}']", "drop = ['observation.images.front']"))
     assert served(dataset) == [*range(31), *range(100, 112)]
