@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
-from rolloutstore.format.schema import ELEMENT_NAMES
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.protocol import DROPPED, FileFormat, SourceEpisode, Stream, Unstorable
 from rolloutstore.ingest.rows import ARRAYS, RaggedRows, blaming, taken, whole
@@ -45,6 +45,7 @@ class _Gathered:
     stamps: "array[int]" = field(default_factory=lambda: array("q"))
     places: "array[int]" = field(default_factory=lambda: array("q"))  # of a large message: its file, and its `Place`
     columns: dict[str, SpooledColumn] = field(default_factory=dict)
+    joints: dict[str, None] = field(default_factory=dict)  # in the order in which they first came
 
     def add(self, received: int, header: Any, leaves: Leaves) -> None:
         leaves = leaves if header is None else {**leaves, "frame_id": header.frame_id}
@@ -80,6 +81,7 @@ class _Scan:
         self.values: Values = {}
         self.streams: list[Stream] = []
         self.names: dict[str, list[str]] = {}
+        self.published: dict[str, list[str]] = {}
         for path in bag.paths:
             with blaming(path):
                 self._files.append(open_bag(path))
@@ -129,6 +131,7 @@ class _Scan:
             gathered(name).places.extend((len(self._files) - 1, *message.place))
         elif decoder.type == _JOINTS and content.name:
             gathered(name).add(message.received, header, _sorted_joints(content))
+            gathered(name).joints |= dict.fromkeys(content.name)
         elif decoder.type != _JOINTS or any(len(getattr(content, key)) for key in _JOINT_FIELDS):
             gathered(name).add(message.received, header, decoder.leaves(content))
 
@@ -142,7 +145,9 @@ class _Scan:
                 columns = self._large_columns(gathered, f"{path}, {gathered.topic.name}") | columns
             elif gathered.decoder.type == _JOINTS and "name" in columns:
                 joints, columns, stream = _by_joint(columns, stream)
-                self.names |= {f"{name}/{key}": joints for key in columns if key in _JOINT_FIELDS}
+                named, published = [f"{name}/{key}" for key in columns if key in _JOINT_FIELDS], list(gathered.joints)
+                self.names |= dict.fromkeys(named, joints)
+                self.published |= dict.fromkeys(named if published != joints else (), published)
         except SourceError as error:
             self.values[name] = Unstorable(str(error).removesuffix("."))
             return
@@ -218,7 +223,10 @@ def episodes(bag: Bag, reading: Reading) -> list[SourceEpisode]:
         raise SourceError(
             f"{faults[0][0]!r} cannot be stored: {faults[0][1].reason}." if faults else "it holds no messages to store."
         )
-    reading.attrs |= {ELEMENT_NAMES: scan.names} if scan.names else {}
+    reading.attrs |= {key: own for key, own in ((ELEMENT_NAMES, scan.names), (PUBLISHED_NAMES, scan.published)) if own}
+    for key in scan.published:
+        topic, joints = key.rpartition("/")[0], ", ".join(scan.names[key])
+        reading.notes.guess(f"The joints of {topic!r} are sorted by name, and not as they were published: {joints}.")
     optional = {key for key, rows in scan.values.items() if isinstance(rows, RaggedRows)}
     length = max(len(stream.times) for stream in scan.streams)
     return [SourceEpisode(length, dict(scan.values), streams=scan.streams, optional=optional)]

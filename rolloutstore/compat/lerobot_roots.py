@@ -18,7 +18,8 @@ from rolloutstore.format.schema import following_renames
 from rolloutstore.ingest.protocol import is_store
 from rolloutstore.robots.mixture import MixedView
 from rolloutstore.robots.recorded import INFO, attrs_of
-from rolloutstore.robots.view import RelativeActions, StoreView, View
+from rolloutstore.robots.relative import RelativeActions
+from rolloutstore.robots.view import StoreView, View
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.urls import is_url, place_of
 
@@ -88,7 +89,8 @@ def _mixture(path: Path, storage_options: Mapping[str, Any] | None) -> View:
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise ArgumentError(
             f"{path}: {error}. A mixture has a [[source]] table for each dataset, with `root` and perhaps `weight`, "
-            "`rename` and `drop`. Put a name with dots in quotes."
+            "`rename` and `drop`. Put a name with dots in quotes. `fps = 30` and "
+            "`relative_actions = { chunk_size = 50 }` go above the first table."
         ) from None
     weights = [source.weight for source in mixture.source if source.weight is not None]
     if 0 < len(weights) < len(mixture.source):

@@ -262,6 +262,7 @@ def _common_value(name: str, known: Column, value: Column) -> Column:
 
 
 ELEMENT_NAMES = "names"  # for each column, as the viewer and a LeRobot export show them
+PUBLISHED_NAMES = "published_names"  # their order in the source, for a column whose elements were sorted by name
 LEROBOT_FEATURES, LEROBOT_STATS = "lerobot_features", "lerobot_stats"  # for each column, as LeRobot recorded them
 _OF_THE_ACTION = re.compile(r"(actions?|rewards?|terminated|truncated|terminals?|dones?|discount|next)([./_].*)?")
 
@@ -274,7 +275,7 @@ def belongs_to_the_action(name: str) -> bool:
 def following_renames(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     followed = dict(attrs)
     reused = set(names.values()) - names.keys()  # what the attrs say of these was about a column that is gone
-    for attr in (ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_STATS):
+    for attr in (ELEMENT_NAMES, PUBLISHED_NAMES, LEROBOT_FEATURES, LEROBOT_STATS):
         if isinstance(by_name := attrs.get(attr), Mapping):
             followed[attr] = {names.get(name, name): own for name, own in by_name.items() if name not in reused}
     return followed

@@ -90,7 +90,11 @@ class _Track:
         self.data = {key: array for key, array in self.columns.items() if key not in self.time_keys}
         self.modes = {key: self._mode(key, options) for key in self.data}
         self.is_told = any(self.answers_to(name, options) for name in options.sample)
-        self.mode = next(iter(self.modes.values())) if len(set(self.modes.values())) == 1 else "latest"
+        measured = [key for key, array in self.data.items() if not _is_a_label(key, array)] or list(self.data)
+        self.mode = self.modes[measured[0]] if len({self.modes[key] for key in measured}) == 1 else "latest"
+        # A column that is sampled otherwise than its stream has an age of its own.
+        self.age_modes = {f"{AGE}/{self.name}": self.mode}
+        self.age_modes |= {f"{AGE}/{key}": self.modes[key] for key in measured if self.modes[key] != self.mode}
         self.period = period_of(self.times)
         self.is_camera = stream.is_camera or any(
             isinstance(array, EncodedRows) or is_picture(array) for array in self.data.values()
@@ -296,7 +300,7 @@ def with_spare_times(episode: SourceEpisode, streams: Sequence[Stream], options:
     tracks = _tracks(episode, streams, options)
     leader, spare = max(tracks, key=lambda track: track.is_camera), dict[str, Array]()
     for track in tracks:
-        spare[f"{AGE}/{track.name}"] = (leader.times - track.times).astype(np.float32)
+        spare |= dict.fromkeys(track.age_modes, (leader.times - track.times).astype(np.float32))
         spare |= _all_samples(track, np.arange(len(track.times) + 1), options)
     spare = {key: rows for key, rows in {TIME: leader.times, **spare}.items() if key not in episode.values}
     return replace(episode, values=episode.values | spare, simpler=dict.fromkeys(spare, EMPTY))
@@ -306,12 +310,19 @@ def _add_track(
     episode: SourceEpisode, track: _Track, steps: Times, own_rows: Rows | None, period: float, options: Options
 ) -> StreamFacts:
     """`own_rows` are given if its samples are the steps."""
-    rows = track.rows_at(steps, track.mode) if own_rows is None else own_rows
-    rows = np.maximum(rows, 0) if track.is_regular else rows
-    columns: dict[str, Array] = {}
+
+    def rows_by(mode: str) -> Rows:
+        found = track.rows_at(steps, mode) if own_rows is None else own_rows
+        return np.maximum(found, 0) if track.is_regular else found
+
+    def ages_by(mode: str) -> NDArray[np.float32]:
+        found = rows_by(mode)
+        return np.where(found < 0, np.nan, steps - track.times[found]).astype(np.float32)
+
+    rows, columns = rows_by(track.mode), dict[str, Array]()
     for key, array in track.columns.items():
         mode = track.modes.get(key, track.mode)
-        own = rows if mode == track.mode or own_rows is not None else track.rows_at(steps, mode)
+        own = rows if mode == track.mode else rows_by(mode)
         if mode == "linear" and own_rows is None and key in track.data:
             columns[key] = _interpolated(key, array, track.times, steps, own)
         elif track.roles.get(key) in FLAGS and array.dtype.kind in "biuf" and array.ndim == 1:
@@ -319,12 +330,11 @@ def _add_track(
         elif key in track.time_keys and not track.is_regular and array.dtype.kind in "iu":
             columns[key] = _sampled(whole(array).astype(np.float64), own)  # as where NaN comes before the first event
         else:
-            columns[key] = _sampled(array, np.maximum(own, 0) if track.is_regular else own)
-    ages = np.where(rows < 0, np.nan, steps - track.times[rows]).astype(np.float32)
+            columns[key] = _sampled(array, own)
     latest = track.rows_at(steps, "latest") if own_rows is None else own_rows
     first = min(max(0, latest[0]), int(np.searchsorted(track.times, steps[0] - period + SLACK, "right")))
     bounds = np.append(first if own_rows is None else latest[0], latest + 1)
-    every, added = _all_samples(track, bounds, options), {f"{AGE}/{track.name}": ages}
+    every, added = _all_samples(track, bounds, options), {key: ages_by(mode) for key, mode in track.age_modes.items()}
     episode.values |= columns | added | every
     is_fast = not track.is_regular or track.period < 1.1 * period
     is_all_needed = is_fast and bool((np.diff(bounds[1:]) > 1).any())
@@ -332,7 +342,7 @@ def _add_track(
     has_role = any(track.roles.get(key) in CORE for key in track.data)
     is_constant = own_rows is None and not has_role and _never_changes(track)
     for key, array in track.data.items():
-        is_setting = (stored_kind(array).is_text or _LAYOUT in key) and track.roles.get(key) != key
+        is_setting = _is_a_label(key, array) and track.roles.get(key) != key
         if is_constant or (is_setting and _is_constant(array)):
             episode.simpler[key] = Attribute(item(array, 0))
     if is_constant:
@@ -340,7 +350,7 @@ def _add_track(
     if not track.is_regular:
         episode.optional.update(columns, added, every)
     stored = set(rows[rows >= 0].tolist()) if not (every and is_all_needed) else range(bounds[0], bounds[-1])
-    worst = 0.0 if is_constant else float(np.abs(np.nan_to_num(ages)).max())
+    worst = 0.0 if is_constant else float(np.abs(np.nan_to_num(list(added.values()))).max())
     return StreamFacts(stored=len(track.times) if is_constant else len(stored), worst_age=worst)
 
 
@@ -385,6 +395,10 @@ def _interpolated(key: str, array: Array, times: Times, steps: Times, latest: Ro
             ).astype(dtype)
 
     return LazyRows(before.shape, dtype, read)
+
+
+def _is_a_label(key: str, array: Array) -> bool:
+    return stored_kind(array).is_text or _LAYOUT in key
 
 
 def _is_numbers(array: Array) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from rolloutstore.errors import SourceError
-from rolloutstore.format.schema import ELEMENT_NAMES
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES
 from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import READ_HINT
@@ -89,7 +89,7 @@ class Notes:
         for name, facts in other.streams.items():
             self.add_stream(name, facts)
         for key, value in other.attrs.items():
-            if key == ELEMENT_NAMES and other.streams:  # an episode may lack a stream
+            if key in (ELEMENT_NAMES, PUBLISHED_NAMES) and other.streams:  # an episode may lack a stream
                 self.attrs[key] = value | self.attrs.get(key, {})
             elif self.attrs.setdefault(key, value) != value:
                 self.attrs[f"{part_name}#{key}"] = value

@@ -12,7 +12,8 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.indices import Flags, Floats, Indices
 from rolloutstore.robots.features import ACTION, OBSERVATION, counter, depth_info
 from rolloutstore.robots.recorded import COUNTERS, LANGUAGE, Feature, element_names, in_unit, is_camera, is_depth
-from rolloutstore.robots.view import RelativeActions, StoreView, View
+from rolloutstore.robots.relative import RelativeActions
+from rolloutstore.robots.view import StoreView, View
 
 SOURCE = "dataset_index"  # LeRobot's name for it
 _MOST_FRAMES = 10**9  # LeRobot's sampler holds eight bytes for each
@@ -52,6 +53,9 @@ class MixedView(View):
         self.features |= {key: counter(key) for key in (*COUNTERS, SOURCE)}
         cameras = (key for key, feature in self.features.items() if is_camera(feature))
         self.masked = [key for key in cameras if not all(key in view.features for view in views)]
+        if relative:
+            for view in views:
+                view.check_relative(np.flatnonzero(relative.elements(self.features)))
 
     def has(self, key: str, episodes: Indices) -> Flags:
         return np.array([key in view.features for view in self._sources])[self._owners[episodes]]
@@ -129,6 +133,9 @@ class MixedView(View):
             notes.append(f"{name}: {count / frames.sum():.1%} of the frames, in the episodes from {first} on.")
             others = [f"{key!r} is left out: another source lacks it." for key in view.features.keys() - self.features]
             notes += [f"  {note}" for note in (*view.renames(), *view.omissions(), *sorted(others))]
+        if self.relative_actions:
+            absolute = np.flatnonzero(~self.relative_actions.elements(self.features)).tolist()
+            notes.append(f"Of the action's elements, these stay absolute: {absolute or 'none'}.")
         return notes + self.lacks()
 
     def episode_order(self) -> Indices:

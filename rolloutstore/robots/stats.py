@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.errors import ArgumentError
 from rolloutstore.format.storage import slices
-from rolloutstore.indices import Flags, Indices
-from rolloutstore.robots.features import ACTION, STATE
-from rolloutstore.robots.recorded import depth_unit, element_names, in_unit, is_camera, is_depth
-from rolloutstore.robots.view import RelativeActions, View
+from rolloutstore.indices import Indices
+from rolloutstore.robots.features import ACTION
+from rolloutstore.robots.recorded import depth_unit, in_unit, is_camera, is_depth
+from rolloutstore.robots.view import View
 from rolloutstore.store.stats import stats_of
 
 FeatureStats = dict[str, NDArray[Any]]
@@ -31,7 +30,7 @@ def dataset_stats(view: View) -> dict[str, FeatureStats]:
         lacking = {} if own.keys() >= _NEEDED else _stats(view, key, range(view.bounds[-1]), _SAMPLED_FRAMES)
         found[key] = lacking | own
     if view.relative_actions:
-        found[ACTION] = _relative_stats(view, view.relative_actions)
+        found[ACTION] = _number_stats(view.relative_actions.rows(view), view.features[ACTION]["shape"][-1])
     return found
 
 
@@ -61,45 +60,11 @@ def _stats(view: View, key: str, frames: range, sampled: int) -> FeatureStats:
     return found | {"count": np.array([len(frames)])}
 
 
-def _relative_stats(view: View, relative: RelativeActions) -> FeatureStats:
-    """As in LeRobot: of every chunk that lies within an episode, less the state at the chunk's first step."""
-    is_relative, size = _relative_elements(view, relative), relative.chunk_size
-    width, count = len(is_relative), 0
-    if size > view.lengths.max():
-        raise ArgumentError(f"chunk_size is {size}, but the longest episode has {view.lengths.max()} steps.")
-
-    def chunks() -> Iterator[NDArray[Any]]:
-        nonlocal count
-        for part in slices(int(view.bounds[-1]), size * (8 * width + 64)):
-            episodes, steps = view.locate(np.arange(part.start, part.stop))
-            if (fits := steps + size <= view.lengths[episodes]).any():
-                episodes, steps = episodes[fits], steps[fits]
-                rows = view.rows(ACTION, episodes.repeat(size), (steps[:, None] + np.arange(size)).reshape(-1))
-                states = view.rows(STATE, episodes, steps).reshape(len(steps), -1)[:, :width]
-                count += len(rows)
-                amounts = np.where(is_relative, states, 0).astype(np.result_type(states, np.float32))
-                yield rows.reshape(-1, width) - amounts.repeat(size, axis=0)
-
-    return _number_stats(chunks(), width) | {"count": np.array([count])}
-
-
-def _relative_elements(view: View, relative: RelativeActions) -> Flags:
-    """An element stays absolute if its name contains an excluded word, in any letter case."""
-    action, state = (view.features[key]["shape"] if key in view.features else () for key in (ACTION, STATE))
-    if not (len(action) == len(state) == 1 and action[0] <= state[0]):
-        raise ArgumentError(
-            f"relative_actions needs the vectors {ACTION!r} and {STATE!r}, and the state at least as wide. Their "
-            f"shapes are {action or 'absent'} and {state or 'absent'}. Give the state its name with `rename`."
-        )
-    words = [word.lower() for word in relative.relative_exclude_joints if word]
-    names = element_names(view.features[ACTION]) or [""] * action[0]
-    return np.array([not any(word in str(name).lower() for word in words) for name in names])
-
-
 def _number_stats(pieces: Iterator[NDArray[Any]], width: int) -> FeatureStats:
     stats = stats_of(pieces, (width,), list(_QUANTILES.values()))
     quantiles = {name: stats.quantiles[share] for name, share in _QUANTILES.items()}
-    return {"min": stats.min, "max": stats.max, "mean": stats.mean, "std": stats.std, **quantiles}
+    moments = {"min": stats.min, "max": stats.max, "mean": stats.mean, "std": stats.std}
+    return moments | quantiles | {"count": np.array([stats.count])}
 
 
 def _depth_stats(view: View, key: str, places: Iterator[tuple[Indices, Indices]]) -> FeatureStats:

@@ -5,9 +5,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -23,6 +22,7 @@ from rolloutstore.kernel.source import Conversion, Operation
 from rolloutstore.robots.features import (
     ACTION,
     OBSERVATION,
+    STATE,
     columns_by_key,
     counter,
     described,
@@ -40,18 +40,13 @@ from rolloutstore.robots.recorded import (
     is_camera,
     is_depth,
 )
+from rolloutstore.robots.relative import RelativeActions
 from rolloutstore.sampling.fields.framing import Framing
+from rolloutstore.sampling.fields.relative import check_same_joints
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 _INSTRUCTION = re.compile(r"(.*/)?(natural_)?language_instruction")
 _MOST_NUMBER = 1 << 24  # of an episode or a task. LeRobot's tables need a row for each number below it
-
-
-class RelativeActions(msgspec.Struct, forbid_unknown_fields=True):
-    """What a policy does to a chunk of actions before it normalises them. The names are those of its options."""
-
-    chunk_size: Annotated[int, msgspec.Meta(ge=1)]
-    relative_exclude_joints: tuple[str, ...] = ("gripper",)
 
 
 class View(ABC):
@@ -322,6 +317,12 @@ class StoreView(View):
 
     def notes(self) -> list[str]:
         return [*self.renames(), *self.omissions(), *self.lacks()]
+
+    def check_relative(self, elements: Indices) -> None:
+        """That these elements are the same joints in the action and the state. Joined columns have no such names."""
+        columns = [*self.columns.get(ACTION, ()), *self.columns.get(STATE, ())]
+        if len(columns) == 2:
+            check_same_joints(self._attrs, columns[0], columns[1], elements.tolist())
 
     def renames(self) -> list[str]:
         changed = {key: " + ".join(map(repr, names)) for key, names in self.columns.items() if names != [key]}

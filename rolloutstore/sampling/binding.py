@@ -66,7 +66,7 @@ def reader_of(store: ReadOnlyStore, name: str, field: AnyField, geometry: Geomet
             return ChunkReader(store, name, field, geometry)
         if column is not None and column.is_ragged:
             return RaggedReader(store, name, field, geometry, column)
-        if field.items is not None:
+        if column is not None and field.items is not None:
             raise ArgumentError(f"items is for rows of changing length, which {name!r} does not have. Remove it.")
     return field.bind(store, name, geometry)
 

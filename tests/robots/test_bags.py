@@ -1,6 +1,7 @@
 """ROS 1 bags, ROS 2 bags and MCAP files, written by `rosbags`."""
 
 import json
+import re
 import shutil
 import sqlite3
 import struct
@@ -25,6 +26,7 @@ from recording_data import (
 from rosbags import rosbag1, rosbag2, typesys
 
 import rolloutstore as rs
+from rolloutstore import compat
 from rolloutstore.cli.main import main
 
 OWN_TYPES = {
@@ -131,7 +133,8 @@ def test_each_bag_is_an_episode(src, storage, compression):
         usual_bag(src / f"demo_{number}", times, storage, compression)
     store = converted(src)
     assert_on_one_clock(store, runs)
-    assert store.attrs == {"fps": 30, "names": {"joint_states/position": ["elbow", "wrist"]}}
+    names = {"names": ["elbow", "wrist"], "published_names": ["wrist", "elbow"]}
+    assert store.attrs == {"fps": 30} | {key: {"joint_states/position": own} for key, own in names.items()}
     assert (store[0]["joint_states/position"][:, 1] == 0.5).all() and store[0].meta["wrist/image/frame_id"] == "base"
     stored = b"".join(path.read_bytes() for path in src.parent.glob("out.rollouts/**/*") if path.is_file())
     assert encoded(frame(20)) in stored
@@ -523,3 +526,54 @@ def test_a_long_topic_passes_through_a_file(src):
     assert all(
         np.array_equal(row, np.arange(8 * step) + step) for step, row in enumerate(episode["scan/intensities"][:])
     )
+
+
+ARM = ["shoulder", "elbow", "gripper"]
+
+
+def write_arm(path, command_type):
+    """Joint `i` is at ten times `i` plus the time, and so is its command."""
+    ros = Ros()
+    for time in ticks(100, 2, EPOCH):
+        ros.add_joints("/joint_states", time, time, ARM, time - EPOCH + np.arange(3) * 10)
+    for time in ticks(15, 2, EPOCH + 0.013):
+        targets = time - EPOCH + np.arange(3) * 10.0
+        if command_type == "JointState":
+            ros.add_joints("/cmd", time, time, ARM, targets)
+        else:
+            ros.add("/cmd", time, "std_msgs/Float64MultiArray", ros.new("std_msgs/MultiArrayLayout", [], 0), targets)
+    path.mkdir()
+    ros.write(path / "run")
+
+
+@pytest.mark.parametrize("name", ["action", "cmd/position", "cmd"])
+def test_the_age_is_that_of_the_sample_served(src, name):
+    write_arm(src / "bags", "JointState")
+    episode = converted(src, rename={"cmd/position": "action"}, sample={name: "next"}, clock=30)[0]
+    ages = episode["time"][:] - EPOCH - episode["action"][:][:, 2]
+    assert ages.min() < -0.02 and np.allclose(episode["age/cmd"][:], ages, 0, 1e-5)
+
+
+def test_a_command_without_names_is_not_made_relative_to_sorted_joints(src):
+    write_arm(src / "bags", "Float64MultiArray")
+    options = {"rename": {"cmd/data": "action", "joint_states/position": "state"}}
+    assert "sorted by name" in str(converted(src, dry_run=True, **options))
+    store = converted(src, **options)
+    (src.parent / "one.toml").write_text(f"relative_actions = {{ chunk_size = 2 }}\n[[source]]\nroot = '{store.path}'")
+    with pytest.raises(rs.ArgumentError, match="would subtract 'elbow' from 'shoulder'"):
+        compat.LeRobotDatasetMetadata(src.parent / "one.toml")
+    with pytest.raises(rs.ArgumentError, match="would subtract 'elbow' from 'shoulder'") as refusal:
+        rs.Windows(store, fields={"action": rs.Relative("action", to="state")})
+    store = eval(re.search(r"store\.add_columns.*\]\)", str(refusal.value))[0])
+    served = rs.Windows(store, fields={"action": rs.Relative("action", to="ordered_state")})[:]["action"]
+    assert np.abs(served).max() < 0.011
+
+
+def test_named_commands_are_relative_to_their_own_joints(src):
+    write_arm(src / "bags", "JointState")
+    store = converted(src)
+    field = rs.Relative("cmd/position", to="joint_states/position")
+    assert np.abs(rs.Windows(store, fields={"action": field})[:]["action"]).max() < 0.011
+    store = store.set_attrs(names={**store.attrs["names"], "cmd/position": ARM})
+    with pytest.raises(rs.ArgumentError, match="would subtract"):
+        rs.Windows(store, fields={"action": field})

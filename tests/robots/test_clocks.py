@@ -116,6 +116,16 @@ def test_other_ways_to_sample(src, how):
     assert (episode["age/arm"][:] > -1.1e-3).all()
 
 
+def test_a_column_that_is_sampled_by_itself_has_its_own_age(src):
+    log = ticks(15, 3, EPOCH + 0.02)
+    write(src / "a.h5", usual_times(), log=(log, {"seen": log - EPOCH, "sent": log - EPOCH}))
+    episode = converted(src, sample={"log/sent": "next"})[0]
+    now = episode["time"][:] - EPOCH
+    assert (episode["log/sent"][:] > episode["log/seen"][:]).any()
+    assert np.allclose(episode["age/log"][:], now - episode["log/seen"][:], 0, 1e-5)
+    assert np.allclose(episode["age/log/sent"][:], now - episode["log/sent"][:], 0, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

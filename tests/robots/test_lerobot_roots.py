@@ -200,6 +200,10 @@ def test_relative_actions_need_a_state_and_a_whole_chunk(mix, tmp_path):
     (tmp_path / "one.toml").write_text("relative_actions = { chunk_size = 14 }\n[[source]]\nroot = 'folder'")
     with pytest.raises(rs.ArgumentError, match="longest episode has 13 steps"):
         mean_of(tmp_path / "one.toml")
+    options = "{ chunk_size = 2, relative_exclude_joints = ['dz'] }"
+    (tmp_path / "one.toml").write_text(f"relative_actions = {options}\n[[source]]\nroot = 'folder'")
+    with pytest.raises(rs.ArgumentError, match=r"'dz', which is in none of the action's names: \['dx', 'dy'\]"):
+        mean_of(tmp_path / "one.toml")
 
 
 def test_names_in_several_groups_reach_a_mixture(src, tmp_path):

@@ -1,7 +1,7 @@
 """Action chunks: rows relative to a state, and rows that have a normaliser each."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.casting import checked_cast, numeric_dtype
-from rolloutstore.format.schema import Column, belongs_to_the_action
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Column, belongs_to_the_action
 from rolloutstore.sampling.fields.field import Field, StepReader
 from rolloutstore.sampling.fields.poses import Pose, element_numbers, move_frame
 from rolloutstore.sampling.fields.reader import FLOAT32, Arrays, Cursor, Need, Outputs, Reader
@@ -90,6 +90,29 @@ def _check_widths(field: Relative, own: int, of_state: int) -> None:
         raise ArgumentError(f"There is no element {last}: {field.column!r} has {own}, and {field.to!r} has {of_state}.")
 
 
+def check_same_joints(attrs: Mapping[str, Any], action: str, state: str, elements: Iterable[int]) -> None:
+    """Each of these elements has to mean the same in both columns, as far as their names tell."""
+
+    def listed(attr: str, column: str) -> list[Any]:
+        names = by_column.get(column) if isinstance(by_column := attrs.get(attr), Mapping) else None
+        return list(names) if isinstance(names, list | tuple) else []
+
+    # A column without names most likely has the order in which the other's joints were published.
+    own, of_state = (
+        listed(ELEMENT_NAMES, one) or listed(PUBLISHED_NAMES, other)
+        for one, other in ((action, state), (state, action))
+    )
+    for at in (at for at in elements if at < min(len(own), len(of_state))):
+        if own[at] != of_state[at] and own[at] in of_state:
+            order = [of_state.index(name) for name in own if name in of_state]
+            raise ArgumentError(
+                f"Element {at} would subtract {of_state[at]!r} from {own[at]!r}: the order of {state!r} is "
+                f"{of_state!r:.300}, and that of {action!r} seems to be {own!r:.300}. Add a state in the action's "
+                f'order, and use that: store.add_columns(lambda rows: {{"ordered_state": rows[:, {order}]}}, '
+                f"inputs=[{state!r}]). If they do have one order, give both the same list in attrs[{ELEMENT_NAMES!r}]."
+            )
+
+
 def _moved(field: Relative, rows: NDArray[Any], states: NDArray[Any], *, back: bool) -> NDArray[Any]:
     if field.elements is None:
         amounts = states
@@ -129,9 +152,12 @@ class ChunkReader(Reader):
             state = self._states.column
             if len(column.shape) > 1 or len(state.shape) > 1 or state.in_array.is_text:
                 raise ArgumentError(
-                    f"Relative takes vectors, but {field.column!r} is {column} and {field.to!r} is {state}."
+                    f"Relative takes vectors, but {field.column!r} is {column} and {field.to!r} is {state}. Make a "
+                    'vector with add_columns, as in lambda rows: {"first": rows[:, 0]}.'
                 )
             _check_widths(field, math.prod(column.shape), math.prod(state.shape))
+            subtracted = range(math.prod(column.shape)) if field.elements is None else field.elements
+            check_same_joints(store.attrs, field.column, field.to, [*subtracted, *_in_poses(field)])
             self._working = np.result_type(self._working, state.dtype)
             # In such a store, an action was chosen on the state of the row before.
             is_late = belongs_to_the_action(field.column) and not belongs_to_the_action(field.to)
