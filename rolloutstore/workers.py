@@ -113,6 +113,10 @@ def _local_pool(count: int) -> Executor:
     """
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return ThreadPoolExecutor(count)
+    # PyAV 18 keeps a converter with threads of its own for each thread that has used it. A forked child would wait
+    # for those forever, so they are dropped here, and PyAV makes new ones as it needs them.
+    if hasattr(pyav_frames := sys.modules.get("av.video.frame"), "_thread_local"):
+        vars(pyav_frames)["_thread_local"] = threading.local()
     return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent, (os.getpid(),))
 
 

@@ -289,3 +289,28 @@ def test_skipping_an_episode_that_cannot_be_stored_can_be_repeated(src, out):
     for _ in range(2):
         with pytest.warns(rs.RolloutStoreWarning, match="skipped"):
             assert_holds(convert(src, out, on_error="skip"), EPISODES[:2])
+
+
+USES_PYAV = """
+import sys, threading
+import av, numpy as np, rolloutstore as rs
+
+def pixels():
+    return av.VideoFrame.from_ndarray(np.zeros((96, 64), np.uint8), "yuv420p").to_ndarray(format="rgb24")
+
+def read(path):
+    yield {"obs": np.stack([pixels()] * 4), "action": np.arange(4)}
+
+has_begun = threading.Event()
+threading.Thread(target=lambda: (pixels(), has_begun.set(), threading.Event().wait()), daemon=True).start()
+pixels(), has_begun.wait()
+print(len(rs.convert(sys.argv[1], sys.argv[1] + ".rollouts", read=read, workers=2, progress=False)))
+"""
+
+
+def test_workers_run_in_a_program_that_has_used_pyav(src):
+    src.mkdir(exist_ok=True)
+    for number in range(40):
+        (src / f"{number}.take").write_text("x")
+    done = subprocess.run([sys.executable, "-c", USES_PYAV, src], stdout=subprocess.PIPE, text=True, timeout=120)
+    assert done.stdout == "40\n"
