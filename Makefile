@@ -3,14 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 CAMERA_PEERS := .cache/camera-peers
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard rolloutstore/kernel/c/*)
+# These start browsers, servers or ranks, or cut a job at each of its steps.
+SLOW_TESTS := tests/view/test_browser.py tests/view/test_firefox.py tests/view/test_marks.py \
+	tests/remote/test_cache.py tests/remote/test_connections.py tests/remote/test_transfer.py \
+	tests/training/test_torch_processes.py tests/training/test_trainers.py \
+	tests/faults/test_every_step.py tests/faults/test_programs.py tests/conversion/test_limits.py
+PYTEST := $(BIN)/pytest -q -rs -n 2 --dist worksteal
 
-.PHONY: demo test test-floors lint reference fuzz bench check-pictures check-arm check-windows check-lerobot check-rlds
+.PHONY: demo test test-slow test-floors lint reference fuzz bench check-pictures check-arm check-windows check-lerobot check-rlds
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -rs -n 2 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS))
+
+test-slow: .venv/installed-dev
+	$(PYTEST) $(SLOW_TESTS)
 
 test-floors: .venv/installed-dev
 	bash .ci/test-floors
