@@ -74,3 +74,8 @@ def test_a_writer_is_told_the_dtypes_that_fit(store):
     with rs.Writer(store.path, dtypes={"reward": "float32"}) as writer:
         writer.add(episode)
     assert len(store.refresh()) == 5
+
+
+def test_a_mistyped_column_is_named_before_its_options(store):
+    with pytest.raises(rs.UnknownColumnError, match="Did you mean 'reward'"):
+        rs.Windows(store, fields={"points": rs.Field("rewad", items=512)})

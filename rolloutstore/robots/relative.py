@@ -27,11 +27,12 @@ class RelativeActions(msgspec.Struct, forbid_unknown_fields=True):
 
     def elements(self, features: Mapping[str, Feature]) -> Flags:
         """Which are relative. One stays absolute if its name contains an excluded word, in any letter case."""
-        action, state = (features[key]["shape"] if key in features else "absent" for key in (ACTION, STATE))
+        action, state = (features.get(key, {}).get("shape", ()) for key in (ACTION, STATE))
         if not (len(action) == len(state) == 1 and action[0] <= state[0]):
             raise ArgumentError(
                 f"relative_actions needs the vectors {ACTION!r} and {STATE!r}, and the state at least as wide. Their "
-                f"shapes are {action} and {state}. `rename` gives a column such a name, and add_columns another shape."
+                f"shapes are {action or 'absent'} and {state or 'absent'}. `rename` gives a column such a name, and "
+                "add_columns another shape."
             )
         names = [str(name).lower() for name in element_names(features[ACTION]) or [""] * action[0]]
         words = [word.lower() for word in self.relative_exclude_joints if word]
