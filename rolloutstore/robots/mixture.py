@@ -54,8 +54,9 @@ class MixedView(View):
         cameras = (key for key, feature in self.features.items() if is_camera(feature))
         self.masked = [key for key in cameras if not all(key in view.features for view in views)]
         if relative:
+            subtracted = np.flatnonzero(relative.elements(self.features))
             for view in views:
-                view.check_relative(np.flatnonzero(relative.elements(self.features)))
+                view.check_relative(subtracted)
 
     def has(self, key: str, episodes: Indices) -> Flags:
         return np.array([key in view.features for view in self._sources])[self._owners[episodes]]

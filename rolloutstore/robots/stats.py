@@ -26,11 +26,12 @@ def dataset_stats(view: View) -> dict[str, FeatureStats]:
     """Those that LeRobot recorded, so that training gives its losses. Only what they lack is computed."""
     found, recorded = {}, view.recorded_stats()
     for key in _numeric_keys(view):
+        if key == ACTION and view.relative_actions:
+            found[key] = _number_stats(view.relative_actions.rows(view), view.features[key]["shape"][-1])
+            continue
         own = {name: np.atleast_1d(value) for name, value in recorded.get(key, {}).items()}
         lacking = {} if own.keys() >= _NEEDED else _stats(view, key, range(view.bounds[-1]), _SAMPLED_FRAMES)
         found[key] = lacking | own
-    if view.relative_actions:
-        found[ACTION] = _number_stats(view.relative_actions.rows(view), view.features[ACTION]["shape"][-1])
     return found
 
 

@@ -309,7 +309,6 @@ print(len(rs.convert(sys.argv[1], sys.argv[1] + ".rollouts", read=read, workers=
 
 
 def test_workers_run_in_a_program_that_has_used_pyav(src):
-    src.mkdir(exist_ok=True)
     for number in range(40):
         (src / f"{number}.take").write_text("x")
     done = subprocess.run([sys.executable, "-c", USES_PYAV, src], stdout=subprocess.PIPE, text=True, timeout=120)
