@@ -79,13 +79,18 @@ def _open(root: str, revision: str | None, token: str | bool | None, options: Ma
             f'rename = {{ "NAME" = "{ACTION}" }}. Several columns that get one name there are joined.'
         )
     is_relative = (parse_arg("policy.use_relative_actions", sys.argv[1:]) or "").lower() == "true"
-    if is_relative and not view.relative_actions and ACTION not in view.recorded_stats():
+    if is_relative and not (view.relative_actions or _has_recorded_relative_stats(view)):
         raise ArgumentError(
             "--policy.use_relative_actions needs the statistics of relative actions. Make the root a TOML file that "
             "begins with relative_actions = { chunk_size = 50 }, with your policy's chunk_size, and that has a "
             '[[source]] table with root = "PATH" for each dataset.'
         )
     return view
+
+
+def _has_recorded_relative_stats(view: View) -> bool:
+    """LeRobot counts every row of every chunk for those, and each frame once for absolute actions."""
+    return bool(np.sum(view.recorded_stats().get(ACTION, {}).get("count", 0)) > view.bounds[-1])
 
 
 class StoreReader(BaseDatasetReader):  # type: ignore[misc]

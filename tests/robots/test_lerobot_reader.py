@@ -201,6 +201,16 @@ def test_a_relative_policy_never_gets_statistics_that_we_took_of_absolute_action
     assert read_meta(opened(hook, tmp_path / "relative.toml")[0], "stats")["action"]["mean"] == [1.5, 0.5]
 
 
+def test_a_relative_policy_gets_a_folders_statistics_only_if_they_are_of_chunks(hook, src, monkeypatch):
+    frames = sum(map(len, lerobot(src, codec="PNG")))
+    monkeypatch.setattr(sys, "argv", ["train", "--policy.use_relative_actions=true"])
+    (src / "meta/stats.json").write_text(json.dumps({"action": {"mean": [7, 7], "count": [frames]}}))
+    with pytest.raises(rs.ArgumentError, match="relative_actions = "):
+        opened(hook, src)
+    (src / "meta/stats.json").write_text(json.dumps({"action": {"mean": [7, 7], "count": [88]}}))
+    assert read_meta(opened(hook, src)[0], "stats")["action"]["mean"] == [7, 7]
+
+
 def test_a_lerobot_without_the_hook_is_named(readers, monkeypatch):
     monkeypatch.setitem(sys.modules, "lerobot.datasets.storage", None)
     with pytest.raises(rs.MissingExtraError, match=r"LeRobot 0\.7\.1 or later"):
