@@ -22,8 +22,12 @@ from lerobot_data import (  # isort: skip  it turns lookups off before LeRobot i
     stock,
     through_the_reader,
 )
+from lerobot.configs.default import DatasetConfig
+from lerobot.configs.train import TrainPipelineConfig
 from lerobot.datasets import dataset_tools
 from lerobot.datasets.compute_stats import compute_relative_action_stats
+from lerobot.datasets.factory import make_dataset
+from lerobot.policies.pi0.configuration_pi0 import PI0Config
 from remote_data import serving
 from robots.robot_data import CAMERA, assert_paired, lerobot, numbered, numbers_of, write_video
 from torchvision.transforms import v2
@@ -248,5 +252,15 @@ def test_relative_statistics_are_lerobots(tmp_path):
     options = "{ chunk_size = 8, relative_exclude_joints = ['dy'] }"
     (tmp_path / "one.toml").write_text(f"relative_actions = {options}\n[[source]]\nroot = 'data'")
     stats = through_the_reader(tmp_path / "one.toml").meta.stats["action"]
+    for name in ("min", "max", "mean", "std", "count"):
+        np.testing.assert_allclose(stats[name], wanted[name], rtol=1e-4)
+
+
+def test_the_trainer_gets_the_relative_statistics_of_its_policy(tmp_path):
+    theirs = stock(record(tmp_path / "data"))
+    wanted = compute_relative_action_stats(theirs.hf_dataset, theirs.features, 8, ["dy"])
+    policy = PI0Config(use_relative_actions=True, chunk_size=8, n_action_steps=8, relative_exclude_joints=["dy"])
+    config = TrainPipelineConfig(DatasetConfig("me/arm", root=f"file://{tmp_path / 'data'}"), policy=policy)
+    stats = make_dataset(config).meta.stats["action"]
     for name in ("min", "max", "mean", "std", "count"):
         np.testing.assert_allclose(stats[name], wanted[name], rtol=1e-4)

@@ -36,8 +36,13 @@ def is_resized_unasked(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) 
     return dtype == np.uint8 or holds_depth_or_labels(name, dtype, shape)
 
 
+def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Height, width and channels."""
+    return (*shape[1:], shape[0]) if has_channels_first(shape) else (*shape, 1)[:3]
+
+
 def _channels(shape: tuple[int, ...]) -> int:
-    return 1 if len(shape) == 2 else shape[0] if has_channels_first(shape) else shape[-1]
+    return sides_of(shape)[-1]
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:

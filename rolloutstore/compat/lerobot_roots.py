@@ -101,7 +101,9 @@ def _mixture(path: Path, storage_options: Mapping[str, Any] | None) -> View:
         if place in places[:number]:
             raise ArgumentError(f"{path}: {name} is listed twice. List it once, with the sum of the weights.")
         views[name] = _source_view(source, *_open(place, storage_options), mixture.fps)
-    return MixedView(views, np.array(weights) if weights else None, mixture.relative_actions)
+    view = MixedView(views, np.array(weights) if weights else None)
+    view.set_relative_actions(mixture.relative_actions)
+    return view
 
 
 def _source_view(source: _Source, store: Store, attrs: Mapping[str, Any] | None, fps: float | None) -> StoreView:

@@ -1,14 +1,14 @@
 """What LeRobot's storage hook calls: `localize_root` for a folder with `meta/`, and then `DATASET_READER`."""
 
 import hashlib
-import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
-from lerobot.configs.parser import parse_arg
+from lerobot.configs.train import TrainPipelineConfig
 from lerobot.datasets.dataset_reader import BaseDatasetReader
 
 import rolloutstore
@@ -20,6 +20,7 @@ from rolloutstore.lerobot import STORAGE_FORMAT
 from rolloutstore.messages import counted, inform
 from rolloutstore.robots.features import ACTION
 from rolloutstore.robots.meta import episode_table, write_meta
+from rolloutstore.robots.relative import RelativeActions
 from rolloutstore.robots.stats import dataset_stats
 from rolloutstore.robots.view import View
 from rolloutstore.urls import BUCKETS
@@ -47,7 +48,8 @@ def localize_root(
         if str(root).lower().startswith((*(f"{scheme}://" for scheme in BUCKETS), "hf://")):
             raise
         raise ArgumentError(str(error)) from error
-    if folder not in _described and (notes := view.notes()):
+    notes = view.notes() + ([view.relative_actions.note(view.features)] if view.relative_actions else [])
+    if folder not in _described and notes:
         inform("\n".join(notes))
     _described.clear()
     _described[folder] = view
@@ -56,7 +58,7 @@ def localize_root(
 
 def _describe(view: View) -> Path:
     """The folder is named by all that it describes, so it is never stale, and never changes under another run."""
-    state = repr((rolloutstore.__version__, view.state())).encode(errors="backslashreplace")
+    state = repr((rolloutstore.__version__, view.state(), view.relative_actions)).encode(errors="backslashreplace")
     folder = platformdirs.user_cache_path("rolloutstore") / "lerobot" / hashlib.sha256(state).hexdigest()[:24]
     with locked(folder):  # one rank takes the statistics while the others wait
         if not folder.exists():
@@ -78,19 +80,15 @@ def _open(root: str, revision: str | None, token: str | bool | None, options: Ma
             f'store.rename_columns({{"NAME": "{ACTION}"}}), or list the store in a TOML file with '
             f'rename = {{ "NAME" = "{ACTION}" }}. Several columns that get one name there are joined.'
         )
-    is_relative = (parse_arg("policy.use_relative_actions", sys.argv[1:]) or "").lower() == "true"
-    if is_relative and not (view.relative_actions or _has_recorded_relative_stats(view)):
-        raise ArgumentError(
-            "--policy.use_relative_actions needs the statistics of relative actions. Make the root a TOML file that "
-            "begins with relative_actions = { chunk_size = 50 }, with your policy's chunk_size, and that has a "
-            '[[source]] table with root = "PATH" for each dataset.'
-        )
+    if (policy := _policy_being_trained()) is not None:
+        view.set_relative_actions(RelativeActions.of_policy(policy))
     return view
 
 
-def _has_recorded_relative_stats(view: View) -> bool:
-    """LeRobot counts every row of every chunk for those, and each frame once for absolute actions."""
-    return bool(np.sum(view.recorded_stats().get(ACTION, {}).get("count", 0)) > view.bounds[-1])
+def _policy_being_trained() -> Any:
+    """Its options may come from flags, a file or a checkpoint, and LeRobot hands a reader none of them."""
+    values = (value for frame, _ in traceback.walk_stack(None) for value in list(frame.f_locals.values()))
+    return next((value.trainable_config for value in values if issubclass(type(value), TrainPipelineConfig)), None)
 
 
 class StoreReader(BaseDatasetReader):  # type: ignore[misc]

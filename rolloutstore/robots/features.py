@@ -19,16 +19,10 @@ _OUTCOMES = {"reward": "next.reward", "done": "next.done", "terminated": "next.d
 _AXES = ["height", "width", "channels"]
 
 
-def sides_of(column: Column) -> tuple[int, ...]:
-    """A picture's height, width and channels."""
-    shape = column.shape
-    return (*shape[1:], shape[0]) if pictures.has_channels_first(shape) else (*shape, 1)[:3]
-
-
 def _is_colour_or_grey(name: str, column: Column) -> bool:
     if column.dtype != np.uint8 or len(column.shape) not in (2, 3):
         return False
-    height, width, channels = sides_of(column)
+    height, width, channels = pictures.sides_of(column.shape)
     is_grey = channels == 1 and min(height, width) >= 32 and pictures.is_blended(name, column.dtype, column.shape)
     return channels == 3 or is_grey
 
@@ -116,7 +110,7 @@ def _camera(key: str, name: str, column: Column, recorded: Feature) -> Feature |
     """Depth is a camera only if LeRobot or its name says so, since most policies fail on a single channel."""
     if column.is_text or len(column.shape) not in (2, 3) or (recorded and not is_camera(recorded)):
         return None
-    height, width, channels = sides_of(column)
+    height, width, channels = pictures.sides_of(column.shape)
     is_named = key.startswith("observation.image") and pictures.holds_depth_or_labels(name, column.dtype, column.shape)
     has_depth = channels == 1 and column.dtype != np.uint8 and (is_depth(recorded) or is_named)
     if not (has_depth or (column.dtype == np.uint8 and (recorded or _is_colour_or_grey(name, column)))):

@@ -56,11 +56,8 @@ def _with_empty_episodes(episodes: pa.Table, view: View, count: int) -> pa.Table
         return episodes
     numbers = np.arange(count)
     rows, is_absent = np.searchsorted(view.numbers, numbers), ~np.isin(numbers, view.numbers)
-    table, starts, stops = (
-        episodes.take(pa.array(rows, mask=is_absent)),
-        view.bounds[rows],
-        view.bounds[rows + ~is_absent],
-    )
+    table = episodes.take(pa.array(rows, mask=is_absent))
+    starts, stops = view.bounds[rows], view.bounds[rows + ~is_absent]
     filled: dict[str, Any] = {
         "episode_index": numbers,
         "length": stops - starts,

@@ -12,7 +12,6 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.indices import Flags, Floats, Indices
 from rolloutstore.robots.features import ACTION, OBSERVATION, counter, depth_info
 from rolloutstore.robots.recorded import COUNTERS, LANGUAGE, Feature, element_names, in_unit, is_camera, is_depth
-from rolloutstore.robots.relative import RelativeActions
 from rolloutstore.robots.view import StoreView, View
 
 SOURCE = "dataset_index"  # LeRobot's name for it
@@ -25,11 +24,9 @@ class MixedView(View):
     Copies of whole episodes would be simpler, but LeRobot would then hold out one copy and train on another.
     """
 
-    def __init__(
-        self, sources: Mapping[str, StoreView], shares: Floats | None, relative: RelativeActions | None
-    ) -> None:
+    def __init__(self, sources: Mapping[str, StoreView], shares: Floats | None) -> None:
         """The sources are named as errors should name them. Without `shares`, every frame comes once."""
-        self._names, self.relative_actions = list(sources), relative
+        self._names = list(sources)
         self._sources = views = list(sources.values())
         if len({view.rate for view in views}) > 1:
             rates = ", ".join(f"{name} has {view.rate or 'none'}" for name, view in sources.items())
@@ -53,10 +50,10 @@ class MixedView(View):
         self.features |= {key: counter(key) for key in (*COUNTERS, SOURCE)}
         cameras = (key for key, feature in self.features.items() if is_camera(feature))
         self.masked = [key for key in cameras if not all(key in view.features for view in views)]
-        if relative:
-            subtracted = np.flatnonzero(relative.elements(self.features))
-            for view in views:
-                view.check_relative(subtracted)
+
+    def check_relative(self, elements: Indices) -> None:
+        for view in self._sources:
+            view.check_relative(elements)
 
     def has(self, key: str, episodes: Indices) -> Flags:
         return np.array([key in view.features for view in self._sources])[self._owners[episodes]]
@@ -122,7 +119,7 @@ class MixedView(View):
         return {}
 
     def state(self) -> object:
-        return [view.state() for view in self._sources], self.bounds.tolist(), self.relative_actions
+        return [view.state() for view in self._sources], self.bounds.tolist()
 
     def lacking_actions(self) -> list[str]:
         lacking = [name for name, view in zip(self._names, self._sources, strict=True) if ACTION not in view.features]
@@ -134,9 +131,6 @@ class MixedView(View):
             notes.append(f"{name}: {count / frames.sum():.1%} of the frames, in the episodes from {first} on.")
             others = [f"{key!r} is left out: another source lacks it." for key in view.features.keys() - self.features]
             notes += [f"  {note}" for note in (*view.renames(), *view.omissions(), *sorted(others))]
-        if self.relative_actions:
-            absolute = np.flatnonzero(~self.relative_actions.elements(self.features)).tolist()
-            notes.append(f"Of the action's elements, these stay absolute: {absolute or 'none'}.")
         return notes + self.lacks()
 
     def episode_order(self) -> Indices:

@@ -25,6 +25,13 @@ class RelativeActions(msgspec.Struct, forbid_unknown_fields=True):
     chunk_size: Annotated[int, msgspec.Meta(ge=1)]
     relative_exclude_joints: tuple[str, ...] = _USUAL
 
+    @classmethod
+    def of_policy(cls, policy: Any) -> "RelativeActions | None":
+        """From one of LeRobot's configs."""
+        if not getattr(policy, "use_relative_actions", False):
+            return None
+        return cls(len(policy.action_delta_indices), tuple(policy.relative_exclude_joints or ()))
+
     def elements(self, features: Mapping[str, Feature]) -> Flags:
         """Which are relative. One stays absolute if its name contains an excluded word, in any letter case."""
         action, state = (features.get(key, {}).get("shape", ()) for key in (ACTION, STATE))
@@ -42,6 +49,10 @@ class RelativeActions(msgspec.Struct, forbid_unknown_fields=True):
                 f"{element_names(features[ACTION])!r:.300}. A store has its names in attrs['names']."
             )
         return np.array([not any(word in name for word in words) for name in names])
+
+    def note(self, features: Mapping[str, Feature]) -> str:
+        absolute = np.flatnonzero(~self.elements(features)).tolist()
+        return f"Of the action's elements, these stay absolute: {absolute or 'none'}."
 
     def rows(self, view: "View") -> Iterator[NDArray[Any]]:
         """Those of every chunk that lies within an episode, a few megabytes at a time."""

@@ -19,16 +19,7 @@ from rolloutstore.format.schema import ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.source import Conversion, Operation
-from rolloutstore.robots.features import (
-    ACTION,
-    OBSERVATION,
-    STATE,
-    columns_by_key,
-    counter,
-    described,
-    sides_of,
-    unit_by_dtype,
-)
+from rolloutstore.robots.features import ACTION, OBSERVATION, STATE, columns_by_key, counter, described, unit_by_dtype
 from rolloutstore.robots.recorded import (
     COUNTERS,
     LISTED_TASKS,
@@ -113,6 +104,16 @@ class View(ABC):
     @abstractmethod
     def notes(self) -> list[str]:
         """What a user should know of how the columns became features."""
+
+    @abstractmethod
+    def check_relative(self, elements: Indices) -> None:
+        """That these elements are the same joints in the action and the state."""
+
+    def set_relative_actions(self, relative: RelativeActions | None) -> None:
+        """The action's statistics are then those of its chunks less the state."""
+        if relative:
+            self.check_relative(np.flatnonzero(relative.elements(self.features)))
+        self.relative_actions = relative
 
     def lacks(self) -> list[str]:
         """What LeRobot expects of a dataset, and does not find."""
@@ -235,7 +236,8 @@ class StoreView(View):
         """With `size`, they keep their aspect and are centred on zeros."""
         name, feature = self.columns[key][0], self.features[key]
         view, steps = self.snapshot.column(name), steps + self.offset(name)
-        (height, width, channels), is_planar = sides_of(view.column), pictures.has_channels_first(view.column.shape)
+        height, width, channels = pictures.sides_of(view.column.shape)
+        is_planar = pictures.has_channels_first(view.column.shape)
         if not cached and size in (None, (height, width)):
             rows = pictures.as_planes(view.read(episodes, steps, cached=False), is_planar)
         else:
@@ -250,7 +252,7 @@ class StoreView(View):
 
     def frame_shape(self, key: str) -> tuple[int, int, int]:
         """Grey frames get three channels, unless LeRobot recorded them with one."""
-        height, width, channels = sides_of(self.store.schema[self.columns[key][0]])
+        height, width, channels = pictures.sides_of(self.store.schema[self.columns[key][0]].shape)
         return channels if channels in self.features[key]["shape"] else 3, height, width
 
     def unit_of(self, key: str) -> str | None:
@@ -319,9 +321,8 @@ class StoreView(View):
         return [*self.renames(), *self.omissions(), *self.lacks()]
 
     def check_relative(self, elements: Indices) -> None:
-        """That these elements are the same joints in the action and the state. Joined columns have no such names."""
         columns = [*self.columns.get(ACTION, ()), *self.columns.get(STATE, ())]
-        if len(columns) == 2:
+        if len(columns) == 2:  # joined columns have no names of joints
             check_same_joints(self._attrs, columns[0], columns[1], elements.tolist())
 
     def renames(self) -> list[str]:

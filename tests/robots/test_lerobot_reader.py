@@ -25,6 +25,10 @@ class BaseDatasetReader:
         self._image_transforms = image_transforms
 
 
+class TrainPipelineConfig(SimpleNamespace):
+    pass
+
+
 def parse_arg(name, arguments):
     return next((text.partition("=")[2] for text in arguments if text.startswith(f"--{name}=")), None)
 
@@ -37,6 +41,7 @@ def readers(tmp_path, monkeypatch):
     storage = SimpleNamespace(_DATASET_READER_MODULES=readers, register_dataset_reader=readers.__setitem__)
     stand_ins = {
         "lerobot.configs.parser": SimpleNamespace(parse_arg=parse_arg),
+        "lerobot.configs.train": SimpleNamespace(TrainPipelineConfig=TrainPipelineConfig),
         "lerobot.datasets": SimpleNamespace(storage=storage),
         "lerobot.datasets.storage": storage,
         "lerobot.datasets.dataset_reader": SimpleNamespace(BaseDatasetReader=BaseDatasetReader),
@@ -188,27 +193,24 @@ def test_a_plain_path_is_refused_before_lerobot_downloads_into_it(readers, monke
         importlib.import_module("rolloutstore.lerobot")
 
 
-def test_a_relative_policy_never_gets_statistics_that_we_took_of_absolute_actions(hook, tmp_path, monkeypatch):
-    with rs.Writer(tmp_path / "store") as writer:
+def mean_action(hook, root, **policy):
+    config = TrainPipelineConfig(trainable_config=SimpleNamespace(**policy)) if policy else None  # noqa: F841
+    return read_meta(opened(hook, root)[0], "stats")["action"]["mean"]
+
+
+RELATIVE = {"use_relative_actions": True, "action_delta_indices": [0, 1], "relative_exclude_joints": ["gripper"]}
+
+
+@pytest.mark.parametrize("root", ["store", "plain.toml", "relative.toml"])
+def test_the_statistics_of_actions_are_those_that_the_policy_normalises(hook, tmp_path, root):
+    with rs.Writer(tmp_path / "store", attrs={"names": {"action": ["x", "y"]}}) as writer:
         writer.add({"state": actions(range(5)), "action": actions(range(5)) + 1})
     (tmp_path / "plain.toml").write_text("[[source]]\nroot = 'store'")
-    (tmp_path / "relative.toml").write_text("relative_actions = { chunk_size = 2 }\n[[source]]\nroot = 'store'")
-    assert read_meta(opened(hook, tmp_path / "plain.toml")[0], "stats")["action"]["mean"] == [3, -1]
-    monkeypatch.setattr(sys, "argv", ["train", "--policy.use_relative_actions=True"])
-    for root in ("store", "plain.toml"):
-        with pytest.raises(rs.ArgumentError, match=r"relative_actions = \{ chunk_size = 50 \}"):
-            opened(hook, tmp_path / root)
-    assert read_meta(opened(hook, tmp_path / "relative.toml")[0], "stats")["action"]["mean"] == [1.5, 0.5]
-
-
-def test_a_relative_policy_gets_a_folders_statistics_only_if_they_are_of_chunks(hook, src, monkeypatch):
-    frames = sum(map(len, lerobot(src, codec="PNG")))
-    monkeypatch.setattr(sys, "argv", ["train", "--policy.use_relative_actions=true"])
-    (src / "meta/stats.json").write_text(json.dumps({"action": {"mean": [7, 7], "count": [frames]}}))
-    with pytest.raises(rs.ArgumentError, match="relative_actions = "):
-        opened(hook, src)
-    (src / "meta/stats.json").write_text(json.dumps({"action": {"mean": [7, 7], "count": [88]}}))
-    assert read_meta(opened(hook, src)[0], "stats")["action"]["mean"] == [7, 7]
+    (tmp_path / "relative.toml").write_text("relative_actions = { chunk_size = 3 }\n[[source]]\nroot = 'store'")
+    assert mean_action(hook, tmp_path / root) == ([2, 0] if root == "relative.toml" else [3, -1])
+    assert mean_action(hook, tmp_path / root, use_relative_actions=False) == [3, -1]
+    assert mean_action(hook, tmp_path / root, **RELATIVE) == [1.5, 0.5]
+    assert mean_action(hook, tmp_path / root, **RELATIVE | {"relative_exclude_joints": ["Y"]}) == [1.5, -1]
 
 
 def test_a_lerobot_without_the_hook_is_named(readers, monkeypatch):
