@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from rolloutstore import pictures
 from rolloutstore.errors import ArgumentError, unknown_column
@@ -47,6 +47,13 @@ def integers(name: str, values: Any) -> NDArray[np.int64]:
         hint = " For a mask, take store.episodes['id'] where it is true." if array.dtype == bool else ""
         raise ArgumentError(f"{name} must be integers, not {values!r:.80}.{hint}")
     return array.astype(np.int64)
+
+
+def as_array(values: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """Also of a tensor on any device. NumPy has no bfloat16, so that becomes float32, which holds it exactly."""
+    if hasattr(values, "detach"):
+        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy(force=True)
+    return np.asarray(values, dtype)
 
 
 def picture_size(value: Any) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Arrays of positions and of episode ids."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,3 +49,10 @@ def find_ids(known: Indices, wanted: Indices) -> Indices:
     order = np.argsort(known, kind="stable")  # quick for ids that are in order already
     positions = order[np.minimum(np.searchsorted(known[order], wanted), len(known) - 1)]
     return np.where(known[positions] == wanted, positions, -1)
+
+
+def grouped(keys: NDArray[Any]) -> Iterator[tuple[Any, Indices]]:
+    """Each distinct key, ascending, with the positions that have it."""
+    order = np.argsort(keys, kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)

@@ -1,18 +1,20 @@
 """A pool of states in progress, which a model takes out, advances and puts back."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rolloutstore.arguments import whole_number
+from rolloutstore.arguments import as_array, whole_number
 from rolloutstore.devices import to_device, usable_device
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format.casting import checked_cast
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.draw import permute
+from rolloutstore.sampling.fields.reader import Noise, derived_seed
 from rolloutstore.sampling.mixture import padded_to_the_longest
 from rolloutstore.sampling.windows import Windows, mixture_of
 from rolloutstore.store.store import ReadOnlyStore
@@ -65,9 +67,8 @@ def _cast(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if values.dtype == dtype:
         return values
     # NumPy has no bfloat16, and float32 has the same range.
-    array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     target = "float32" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
-    return torch.from_numpy(checked_cast(array, target, repr(name))).to(dtype)
+    return torch.from_numpy(checked_cast(as_array(values), target, repr(name))).to(dtype)
 
 
 def rows_of(records: Records, rows: Indices) -> Records:
@@ -132,12 +133,13 @@ class Supply:
             # In order and without repeats, as an HDF5 dataset demands.
             distinct, places = np.unique(rows, return_inverse=True)
             return rows_of({name: as_tensor(name, array[distinct]) for name, array in self._source.items()}, places)
-        windows = self._source
-        batch = {name: array for name, array in windows[rows].items() if name not in _WINDOW_FLAGS}
-        if mixture_of(windows).geometry.length is None or mixture_of(windows).geometry.span > 1:
+        windows = mixture_of(self._source)
+        noise = Noise(partial(derived_seed, self.seed), self.position, (self.position,))
+        batch = {name: array for name, array in windows.read(rows, noise).items() if name not in _WINDOW_FLAGS}
+        if windows.geometry.length is None or windows.geometry.span > 1:
             return batch
         # An axis that grows with the span is time.
-        one, two = mixture_of(windows).outputs(1), mixture_of(windows).outputs(2)
+        one, two = windows.outputs(1), windows.outputs(2)
         return {name: array if one[name] == two[name] else array[:, 0] for name, array in batch.items()}
 
 
@@ -287,7 +289,7 @@ class Pool:
         self._random.bit_generator.state = state["random"]
         self._supply.seed, self._supply.position = state["supply"]
         self._size = 0
-        self._append(records, state["arrivals"].numpy(force=True))
+        self._append(records, as_array(state["arrivals"]))
 
     def __repr__(self) -> str:
         return f"<Pool: {self._size:,} of {self._capacity:,} records; columns {list(self._columns)}>"
@@ -336,8 +338,7 @@ def _matches(records: Records, where: Predicate | None) -> NDArray[np.bool_]:
         raise ArgumentError(f"where must be a function such as lambda r: r['state'][:, 1] == 0, not {where!r:.60}.")
     if where is None or not size:
         return np.ones(size, bool)
-    result = where(dict(records))
-    flags = np.asarray(result.numpy(force=True) if isinstance(result, torch.Tensor) else result)
+    flags = as_array(where(dict(records)))
     if flags.dtype != bool or flags.shape != (size,):
         raise ArgumentError(
             f"where must return {size} booleans, one for each record, but gave {flags.dtype}{list(flags.shape)}. "

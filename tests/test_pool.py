@@ -201,3 +201,16 @@ def test_a_refused_call_says_why_and_changes_nothing(call, message):
     with pytest.raises(rs.RolloutStoreError, match=message):
         call(pool)
     assert held(pool) == {i: i < 2 for i in range(6)}
+
+
+def test_random_fields_follow_the_seed_and_resume(tmp_path):
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"mu": np.arange(40.0).reshape(20, 2), "logvar": np.zeros((20, 2))})
+    windows = rs.Windows(rs.open(tmp_path / "s"), fields={"z": rs.Latent(), "goal": rs.Goal("mu")})
+    first, same, resumed = rs.Pool(8, windows), rs.Pool(8, windows), rs.Pool(8, windows, seed=1)
+    resumed.load_state_dict(first.state_dict())
+    wanted = first.refill(30)
+    for pool in (same, resumed):
+        fresh = pool.refill(30)
+        assert all(torch.equal(fresh[name], wanted[name]) for name in wanted)
+    assert len(torch.cat([wanted["z"], first.refill(30)["z"]]).unique()) == 120

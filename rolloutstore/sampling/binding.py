@@ -5,14 +5,23 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from rolloutstore.errors import ArgumentError
-from rolloutstore.indices import Flags, Indices
+from rolloutstore.indices import Indices
 from rolloutstore.sampling.fields import Field
 from rolloutstore.sampling.fields.framing import draw_readers
 from rolloutstore.sampling.fields.ragged import RaggedReader
-from rolloutstore.sampling.fields.reader import BOOL, INT64, AnyField, Arrays, Cursor, Need, Outputs, Reader
+from rolloutstore.sampling.fields.reader import (
+    BOOL,
+    INT64,
+    AnyField,
+    Arrays,
+    Cursor,
+    Outputs,
+    Reader,
+    WrappingReader,
+)
 from rolloutstore.sampling.fields.relative import ChunkReader, has_a_normalizer_for_each_row
 from rolloutstore.sampling.fields.row_format import FormattedField
-from rolloutstore.sampling.fields.transitions import check_horizons
+from rolloutstore.sampling.fields.transitions import check_ends_are_told, check_horizons
 from rolloutstore.sampling.placement import Geometry, RowRange
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
@@ -34,6 +43,7 @@ def named_fields(fields: Fields) -> dict[str, AnyField]:
 def bind(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometry) -> list[Reader]:
     """A reader for each field, for each of their own masks, and for the batch's flags."""
     check_horizons(fields, geometry)
+    check_ends_are_told(store, fields, geometry)
     readers: list[Reader] = []
     for name, field in fields.items():
         reader = reader_of(store, name, field, geometry)
@@ -71,13 +81,12 @@ def reader_of(store: ReadOnlyStore, name: str, field: AnyField, geometry: Geomet
     return field.bind(store, name, geometry)
 
 
-class _Widened(Reader):
+class _Widened(WrappingReader):
     """Pads another reader's last axis to `pad_to`."""
 
     def __init__(self, inner: Reader, name: str, field: FormattedField) -> None:
-        self._inner, self._name, self._fill = inner, name, 0 if field.fill == "edge" else field.fill
-        self.row_range, self.columns, self.awaits = inner.row_range, inner.columns, inner.awaits
-        self.shared_draws = inner.shared_draws
+        super().__init__(inner)
+        self._name, self._fill = name, 0 if field.fill == "edge" else field.fill
         shape, dtype = inner.outputs(-1)[name]
         row_axes = len(shape) - bool(field.stack) - (inner.row_range is not None or shape[:1] == (-1,))
         self._wanted = field.pad_to or 0
@@ -97,15 +106,6 @@ class _Widened(Reader):
         self._inner.fill(cursor, {**out, self._name: narrow})
         target.fill(self._fill)
         target[..., : self._width], out[f"_width/{self._name}"][...] = narrow, self._width
-
-    def needs(self, cursor: Cursor) -> Iterable[Need]:
-        return self._inner.needs(cursor)
-
-    def latest_starts(self, usable: Flags) -> Indices | None:
-        return self._inner.latest_starts(usable)
-
-    def check(self) -> None:
-        self._inner.check()
 
 
 class _FieldMask(Reader):

@@ -18,7 +18,7 @@ from rolloutstore.sampling.fields.framing import unchanged_draw
 from rolloutstore.sampling.fields.ragged import RaggedReader
 from rolloutstore.sampling.fields.reader import BOOL, INT64, Arrays, Noise, Outputs
 from rolloutstore.sampling.fields.row_format import Scattered
-from rolloutstore.sampling.source import WindowSource, system_noise
+from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.lazy_reader import Fetch
 
 WINDOW_BITS = 44  # window i of source s has the number `s << WINDOW_BITS | i`
@@ -90,12 +90,11 @@ class Mixture:
         mixture.has_warned = self.has_warned or bool(missing)
         return mixture
 
-    def read(self, indices: Indices) -> dict[str, NDArray[Any]]:
+    def read(self, indices: Indices, noise: Noise) -> dict[str, NDArray[Any]]:
         """One batch, outside a Loader."""
         span = self.span(indices)
         batch = {name: np.empty((len(indices), *shape), dtype) for name, (shape, dtype) in self.outputs(span).items()}
         if len(indices):
-            noise = system_noise()
             self.start_fetching(indices, noise)
             self.fill(indices, span, batch, noise)
         return batch | {name: reader.pad_batch(batch[name]) for name, reader in self.padded_late.items()}

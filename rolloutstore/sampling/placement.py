@@ -152,6 +152,11 @@ def _allowed_starts(geometry: Geometry, lengths: Indices, row_ranges: Sequence[R
         return -UNBOUNDED, lengths - 1
     if geometry.pad:
         return -geometry.burn_in, lengths - 1 - geometry.burn_in
-    # Joined episodes leave no room for final rows.
-    needed = [row_range.last(span) + 1 - (0 if geometry.join else row_range.extra) for row_range in row_ranges]
-    return max([0, *(-row_range.offset for row_range in row_ranges)]), lengths - max([span, *needed])
+    before, after = steps_needed(geometry, row_ranges)
+    return before, lengths - after
+
+
+def steps_needed(geometry: Geometry, row_ranges: Sequence[RowRange]) -> tuple[int, int]:
+    """By an unpadded window: before its start, and from there on. Joined episodes leave no room for final rows."""
+    ends = [row_range.last(geometry.span) + 1 - (0 if geometry.join else row_range.extra) for row_range in row_ranges]
+    return max([0, *(-row_range.offset for row_range in row_ranges)]), max([geometry.span, *ends])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import as_array
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.format.schema import is_one_number
 from rolloutstore.format.storage import slices
@@ -65,13 +66,6 @@ def _stored_priorities(windows: WindowSource, indices: Indices, name: str, eta: 
             priorities[part] = np.where(present[cursor.episodes], mixed, default)
     check_priorities(priorities, f"Priorities from {name!r}")
     return priorities
-
-
-def as_array(values: Any, dtype: type[np.generic]) -> NDArray[Any]:
-    if hasattr(values, "detach"):
-        # NumPy has no bfloat16.
-        values = (values.float() if values.element_size() == 2 else values).numpy(force=True)
-    return np.asarray(values, dtype)
 
 
 class PriorityTable:

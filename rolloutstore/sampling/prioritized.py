@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.arguments import number_between, whole_number
+from rolloutstore.arguments import as_array, number_between, whole_number
 from rolloutstore.errors import ArgumentError
 from rolloutstore.indices import Flags, Floats, Indices
 from rolloutstore.sampling.fields.reader import Arrays
 from rolloutstore.sampling.mixture import WINDOW_BITS, Mixture
-from rolloutstore.sampling.priorities import PriorityTable, as_array, check_priorities, of_errors
+from rolloutstore.sampling.priorities import PriorityTable, check_priorities, of_errors
 from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings
 
 

@@ -272,10 +272,8 @@ class _Mixed(Schedule):
     def __init__(self, mixture: Mixture, settings: Settings, sampler: Ordering) -> None:
         super().__init__(mixture, settings)
         self._sampler = sampler
-        self._position, self._taken = (
-            0,
-            np.zeros(len(mixture.sources), np.int64),
-        )  # each source's rows before that batch
+        self._position = 0
+        self._taken = np.zeros(len(mixture.sources), np.int64)  # each source's rows before that batch
         self._adopt(mixture)
 
     def _adopt(self, mixture: Mixture) -> None:

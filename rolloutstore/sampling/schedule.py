@@ -1,6 +1,5 @@
 """What a Loader asks of a sampler."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from rolloutstore.errors import ArgumentError
 from rolloutstore.indices import Indices
-from rolloutstore.sampling.fields.reader import Arrays
+from rolloutstore.sampling.fields.reader import Arrays, derived_seed
 from rolloutstore.sampling.mixture import Mixture
 from rolloutstore.sampling.source import WindowSource
 
@@ -31,9 +30,7 @@ class Settings:
         return self.batch_size * self.world_size
 
     def key(self, purpose: str, *counters: int) -> int:
-        """64 bits that follow from the seed, and differ for each purpose and counter."""
-        text = repr((self.seed, purpose, *counters)).encode()
-        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+        return derived_seed(self.seed, purpose, *counters)
 
     def generator(self, purpose: str, *counters: int) -> np.random.Generator:
         """One of this rank's own."""

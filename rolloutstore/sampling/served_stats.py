@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.format.storage import slices
 from rolloutstore.sampling.binding import reader_of
 from rolloutstore.sampling.fields.ragged import RaggedReader
-from rolloutstore.sampling.fields.reader import Noise, Reader
+from rolloutstore.sampling.fields.reader import Noise, Reader, derived_seed
 from rolloutstore.sampling.fields.row_format import FormattedField
-from rolloutstore.sampling.schedule import Settings
 from rolloutstore.sampling.source import WindowSource
 from rolloutstore.store.stats import Stats, stats_of
 
@@ -70,7 +70,7 @@ def _batches(source: WindowSource, reader: Reader) -> Iterator[tuple[dict[str, N
     size = sum(
         math.prod(shape) * (_RAGGED_ROW_BYTES if dtype.hasobject else dtype.itemsize) for shape, dtype in outputs
     )
-    key = Settings(1, 0, 0, 1, False, False).key  # so that random fields give the same statistics each time
+    key = partial(derived_seed, 0)  # so that random fields give the same statistics each time
     for part in slices(len(source), size):
         indices = np.arange(part.start, part.stop)
         cursor = source.cursor(indices, source.span(indices), Noise(key, part.start, (part.start,)))

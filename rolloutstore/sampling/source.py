@@ -11,7 +11,7 @@ from rolloutstore.indices import Flags, Indices, expand_runs, find_ids
 from rolloutstore.kernel.draw import locate
 from rolloutstore.sampling.binding import bind
 from rolloutstore.sampling.fields.reader import AnyField, Arrays, Cursor, Noise, Outputs, Reader
-from rolloutstore.sampling.placement import UNBOUNDED, Geometry, Placement, place
+from rolloutstore.sampling.placement import UNBOUNDED, Geometry, Placement, place, steps_needed
 from rolloutstore.store.lazy_reader import Fetch
 from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
@@ -120,14 +120,7 @@ class Coverage:
         if geometry.padded:
             need = f"A window spans {geometry.span} steps"
         else:
-            before = max([0, *(-row_range.offset for row_range in self._row_ranges)])
-            after = max(
-                [
-                    geometry.span,
-                    *(row_range.last(geometry.span) + 1 - row_range.extra for row_range in self._row_ranges),
-                ]
-            )
-            need = f"A window and its fields need {before + after} steps"
+            need = f"A window and its fields need {sum(steps_needed(geometry, self._row_ranges))} steps"
         where = f" from a row that {geometry.start_at!r} marks" if self.marks else ""
         way_out = "" if geometry.pad is True else " Use a shorter window, pad=True or join=True."
         return f"{need}{where}.{way_out}"
@@ -192,7 +185,7 @@ class WindowSource:
         needs = (need for reader in self.readers for need in reader.needs(cursor))
         return [fetch for view, *steps in needs for fetch in view.start_fetching(*steps)]
 
-    def fill(self, indices: Indices, span: int, out: Arrays, noise: Noise | None = None) -> None:
+    def fill(self, indices: Indices, span: int, out: Arrays, noise: Noise) -> None:
         cursor = self.cursor(indices, span, noise)
         for reader in self.readers:
             reader.fill(cursor, out)

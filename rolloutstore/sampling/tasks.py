@@ -7,7 +7,7 @@ import numpy as np
 
 from rolloutstore.arguments import keep_whole_numbers
 from rolloutstore.errors import ArgumentError, unknown_column
-from rolloutstore.indices import Flags, Indices
+from rolloutstore.indices import Flags, Indices, grouped
 from rolloutstore.sampling.fields.field import episode_values, value_columns
 from rolloutstore.sampling.mixture import WINDOW_BITS, Mixture
 from rolloutstore.sampling.schedule import Draw, Sampler, Schedule, Settings, check_distinct_episodes, only_source
@@ -64,12 +64,10 @@ def _episodes_by_task(windows: WindowSource, by: str, live: bool) -> dict[Any, I
     values, column = episode_values(windows.store, by, awaited=live)
     if column.shape:
         raise ArgumentError(f"{by!r} is {column}. A task is named by one number or string.")
-    tasks, owners, counts = np.unique(values, return_inverse=True, return_counts=True)
-    groups = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts)[:-1])
     is_served = windows.placement.counts > 0
     if by in windows.snapshot.schema.inputs:
         is_served &= windows.snapshot.has(by)
-    return {task: g[is_served[g]] for task, g in zip(tasks.tolist(), groups, strict=True)}
+    return {task: episodes[is_served[episodes]] for task, episodes in grouped(values)}
 
 
 class _TaskSchedule(Schedule):

@@ -15,7 +15,7 @@ from rolloutstore.sampling.binding import Fields, named_fields
 from rolloutstore.sampling.mixture import Mixture, shares_of
 from rolloutstore.sampling.placement import Geometry
 from rolloutstore.sampling.served_stats import served_stats
-from rolloutstore.sampling.source import WindowSource
+from rolloutstore.sampling.source import WindowSource, system_noise
 from rolloutstore.store.episode import as_positions
 from rolloutstore.store.stats import Stats
 from rolloutstore.store.store import ReadOnlyStore
@@ -140,7 +140,7 @@ class FiniteWindows(_Dataset):
         return (self[index] for index in range(len(self)))
 
     def _read(self, positions: Indices) -> dict[str, NDArray[Any]]:
-        return self._mixture.read(self._mixture.at(positions))
+        return self._mixture.read(self._mixture.at(positions), system_noise())
 
 
 class Windows(FiniteWindows):

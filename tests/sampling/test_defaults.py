@@ -33,6 +33,18 @@ def test_next_does_not_drop_terminal_steps_that_a_flag_may_mark(make):
     assert len(rs.Windows(store, fields={"next": rs.Next(terminated="done")})) == 3
 
 
+def test_next_invents_no_observation_that_the_batch_does_not_mark(make):
+    store = make(obs=np.arange(1, 4), reward=np.ones(3), terminated=np.array([0, 0, 1], bool))
+    with pytest.raises(rs.ArgumentError, match=r"zeros.*'terminated'.*terminated=False"):
+        rs.Windows(store, fields={"obs": "obs", "next": rs.Next()})
+    for told in ("terminated", rs.NStep("reward", 1, 0.9)):
+        assert rs.Windows(store, fields={"next": rs.Next(), "end": told})[:]["next"].ravel().tolist() == [2, 3, 0]
+    with pytest.warns(rs.RolloutStoreWarning, match="left out"):
+        assert rs.Windows(store, fields={"next": rs.Next(terminated=False)})[:]["next"].ravel().tolist() == [2, 3]
+    whole = make("whole", obs=np.arange(1, 5), terminated=np.array([0, 0, 1], bool))
+    assert rs.Windows(whole, fields={"next": rs.Next()})[:]["next"].ravel().tolist() == [2, 3, 4]
+
+
 @pytest.mark.parametrize("n", [2, None])
 def test_one_reward_a_step_has_the_shape_of_the_discount(make, n):
     store = make(reward=np.ones((2, 1)), terminated=np.zeros(2, bool))

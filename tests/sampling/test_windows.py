@@ -137,9 +137,9 @@ def test_windows_equal_brute_force(stores, kind, fields, geometry, where):
     want = [(e, s) for e, episode in enumerate(episodes) for s in expected_starts(episode, fields, **geometry, **where)]
     if not want:
         with pytest.raises(rs.ArgumentError, match="no windows"):
-            rs.Windows(store, fields=named, **geometry, **where)
+            rs.Windows(store, fields={**named, "terminated": "terminated"}, **geometry, **where)
         return
-    windows = quiet_windows(store, fields=named, **geometry, **where)
+    windows = quiet_windows(store, fields={**named, "terminated": "terminated"}, **geometry, **where)
     batch, span = windows[:], geometry["burn_in"] + geometry["length"] + geometry["lookahead"]
     assert keys_of(batch) == want
     for i, (e, start) in enumerate(want):
@@ -239,7 +239,7 @@ def test_default_fields_are_the_numeric_columns_and_text_is_served_on_request(tm
 
 def test_what_is_left_out_is_counted_in_one_warning(stores):
     with pytest.warns(rs.RolloutStoreWarning, match="2 of 6 episodes give no window.*3 windows are left out") as caught:
-        windows = rs.Windows(stores["plain"][0], 4, fields={"next": rs.Next("obs")})
+        windows = rs.Windows(stores["plain"][0], 4, fields={"next": rs.Next("obs"), "end": "terminated"})
     assert len(caught) == 1 and keys_of(pickle.loads(pickle.dumps(windows))[:]) == keys_of(windows[:])
 
 

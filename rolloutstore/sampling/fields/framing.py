@@ -20,11 +20,6 @@ _FINENESS = 256  # boxes lie on a grid of this many to a pixel, on which float32
 _FRACTIONS = 9  # in a draw: the crop's share, the four of the jitter, the crop's place and the shift
 
 
-def _sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Height, width and channels."""
-    return (*shape[1:], shape[0]) if pictures.has_channels_first(shape) else (*shape, 1)[:3]
-
-
 def _lengths_on_grid(lengths: Any) -> Any:
     return np.maximum(np.rint(lengths * _FINENESS), 1) / _FINENESS
 
@@ -48,7 +43,7 @@ class Framing:
         if not _is_picture(name, column):
             option = "resize" if resize else "augment"
             raise ArgumentError(f"{option} is for pictures, but {name!r} is {column}. Remove it.")
-        height, width, channels = _sides_of(column.shape)
+        height, width, channels = pictures.sides_of(column.shape)
         size, self._sides = resize or (height, width), np.array([height, width])
         self.shape = pictures.resized_shape(column.shape, size)
         self.has_augment, self.augment = augment is not None, augment or CentredAugment()
@@ -159,4 +154,4 @@ def unchanged_draw(kind: str, store: ReadOnlyStore, field: AnyField) -> tuple[in
     """`_crop` or `_jitter` in the rows of a Mix whose source serves the field without an Augment."""
     schema, name = snapshot_of(store).schema, getattr(field, "column", "")
     column = schema.columns.get(name) or schema.values.get(name)
-    return NO_JITTER if kind == "_jitter" else (0, 0, *(_sides_of(column.shape)[:2] if column else (0, 0)))
+    return NO_JITTER if kind == "_jitter" else (0, 0, *(pictures.sides_of(column.shape)[:2] if column else (0, 0)))

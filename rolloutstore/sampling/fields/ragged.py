@@ -1,7 +1,6 @@
 """Serves rows of changing length: padded to the batch's longest, or padded and sampled to `items`."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +9,15 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.schema import Column
-from rolloutstore.indices import Flags, Indices
+from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import pick_items
-from rolloutstore.sampling.fields.reader import INT64, Arrays, Cursor, Need, Outputs, Reader
+from rolloutstore.sampling.fields.reader import INT64, Arrays, Cursor, Outputs, WrappingReader
 from rolloutstore.sampling.fields.row_format import FormattedField, RowFormat
 from rolloutstore.sampling.placement import Geometry
 from rolloutstore.store.store import ReadOnlyStore
 
 
-class RaggedReader(Reader):
+class RaggedReader(WrappingReader):
     """Another reader finds the rows, as it would find text, and this one brings them to one length.
 
     Without `items`, that length is not known until the batch is. The rows then stay objects until `pad_batch`.
@@ -31,14 +30,11 @@ class RaggedReader(Reader):
             if getattr(field, option):
                 raise ArgumentError(f"{name!r} has rows of changing length, which take no {option}. Remove it.")
         fill = field.fill if field.fill == "edge" else 0
-        self._inner = replace(field, dtype=None, scale=None, normalize=None, fill=fill).bind(store, name, geometry)
+        super().__init__(replace(field, dtype=None, scale=None, normalize=None, fill=fill).bind(store, name, geometry))
         self.name = name
         self._items, self.fill_value = field.items, 0 if field.fill == "edge" else field.fill
         self._item, self._format = column.item, RowFormat(field, name, column.item)
         self._is_as_stored = self._format.dtype == column.dtype and not field.rescales
-        inner = self._inner
-        self.row_range, self.columns, self.awaits = inner.row_range, inner.columns, inner.awaits
-        self.shared_draws = inner.shared_draws
 
     def outputs(self, span: int) -> Outputs:
         outputs = self._inner.outputs(span)
@@ -78,15 +74,6 @@ class RaggedReader(Reader):
         if self.fill_value:
             target[np.arange(longest) >= counts[..., None]] = self.fill_value
         return target
-
-    def needs(self, cursor: Cursor) -> Iterable[Need]:
-        return self._inner.needs(cursor)
-
-    def latest_starts(self, usable: Flags) -> Indices | None:
-        return self._inner.latest_starts(usable)
-
-    def check(self) -> None:
-        self._inner.check()
 
 
 def _brought_to_length(found: NDArray[Any], keys: NDArray[np.uint64], target: NDArray[Any]) -> Indices:

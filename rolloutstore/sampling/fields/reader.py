@@ -1,6 +1,7 @@
 """What Windows asks of a field, and what the field learns about a batch."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,6 +33,12 @@ class Steps(NamedTuple):
 
     def exist(self, extra: int = 0) -> Flags:
         return (self.t >= 0) & (self.t < self.lengths + extra)
+
+
+def derived_seed(seed: int, purpose: str, *counters: int) -> int:
+    """64 bits that follow from the seed, and differ for each purpose and counter."""
+    text = repr((seed, purpose, *counters)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
 class Noise:
@@ -146,6 +153,26 @@ class Reader:
 
     def check(self) -> None:
         """Raises if the stored values are unfit. It may read a whole column, so a refresh does not call it."""
+
+
+class WrappingReader(Reader):
+    """Changes what another reader serves, and needs what that one needs."""
+
+    def __init__(self, inner: Reader) -> None:
+        self._inner, self.row_range, self.shared_draws = inner, inner.row_range, inner.shared_draws
+        self.columns, self.awaits = inner.columns, inner.awaits
+
+    def needs(self, cursor: Cursor) -> Iterable[Need]:
+        return self._inner.needs(cursor)
+
+    def rows_that_exist(self, cursor: Cursor) -> Flags:
+        return self._inner.rows_that_exist(cursor)
+
+    def latest_starts(self, usable: Flags) -> Indices | None:
+        return self._inner.latest_starts(usable)
+
+    def check(self) -> None:
+        self._inner.check()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

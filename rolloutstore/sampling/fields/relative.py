@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import as_array
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.casting import checked_cast, numeric_dtype
 from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Column, belongs_to_the_action
@@ -51,10 +52,7 @@ class Relative(Field):
         >>> field = rs.Relative("action", to="state")
         >>> assert field.inverse([[1.0, 2.0]], [10.0, 10.0]).tolist() == [[11, 12]]
         """
-        rows, states = (
-            np.array(x.detach().cpu().double().numpy() if hasattr(x, "detach") else x, np.float64)
-            for x in (served, state)
-        )
+        rows, states = as_array(served, np.float64), as_array(state, np.float64)
         if self.normalizer is not None:
             width = np.shape(self.normalizer.center)[-1] if self.pad_to and np.ndim(self.normalizer.center) else None
             rows = self.normalizer.inverse(rows[..., :width])

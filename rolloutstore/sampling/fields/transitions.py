@@ -22,6 +22,7 @@ from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
 _SCANNED_STEPS = 1 << 16  # at once, unless one episode is longer
 _MAY_END = re.compile("done|termin", re.IGNORECASE)
+_TELLS_ENDS = re.compile(r"done|termin|discount|(^|[_./])(masks?|cont|continues?|is_last)$", re.IGNORECASE)
 _STORED_NEXT = re.compile("next_obs(/|$)")
 
 
@@ -30,7 +31,8 @@ class Next(FormattedField):
     """At step t, row `t + min(n, T - t)` of the column, or the stored `next_<column>` of the step before it.
 
     Where the final observation was never stored, windows that need it stay only if the episode ended in
-    termination. `terminated` names the column that says so. The other options are those of Field.
+    termination, and have `fill` in its place. `terminated` names the column that says so, and False leaves such
+    windows out. The other options are those of Field.
 
     >>> transitions = rs.Windows(store, fields={"obs": "obs", "next_obs": rs.Next("obs")})
     """
@@ -93,6 +95,21 @@ def check_horizons(fields: Mapping[str, AnyField], geometry: Geometry) -> None:
             raise ArgumentError(
                 f"{name!r} sums {total.n} rewards, but {other!r} looks {served[other]} ahead, so a target would "
                 f"bootstrap from the wrong observation. Add or use Next(..., n={total.n}) of the observation itself."
+            )
+
+
+def check_ends_are_told(store: ReadOnlyStore, fields: Mapping[str, AnyField], geometry: Geometry) -> None:
+    """What Next serves for a final observation that was not stored is harmless only if the learner can mask it."""
+    if any(isinstance(field, NStep) or _TELLS_ENDS.search(getattr(field, "column", "")) for field in fields.values()):
+        return
+    for name, field in fields.items():
+        if not (isinstance(field, Next) and field.terminated is None and field.fill == 0):
+            continue
+        if flags := _NextReader(store, name, Next(field.column, offset=field.offset), geometry).zeros_follow():
+            raise ArgumentError(
+                f"{name!r} would be zeros after a termination, since no final {field.column!r} is stored, and no field "
+                f"tells those rows from real ones. To learn values, add the field {flags!r} or an NStep. To learn "
+                "dynamics, leave those steps out with Next(..., terminated=False)."
             )
 
 
@@ -185,6 +202,13 @@ class _NextReader(FormattedReader):
 
     def check(self) -> None:
         self._terminations.check()
+
+    def zeros_follow(self) -> str | None:
+        """The column of terminations, if an episode ends in one and lacks its final observation."""
+        flags, last = self._terminations.view, self._lengths - 1
+        if self._has_last or flags is None:
+            return None
+        return flags.name if self._terminations.at(np.arange(len(last)), last, flags.present).any() else None
 
     def latest_starts(self, usable: Flags) -> Indices | None:
         """An episode that lacks its final observation keeps the windows that need it only if it terminated."""
