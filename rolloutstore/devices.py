@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rolloutstore.arguments import as_array
 from rolloutstore.errors import ArgumentError, with_advice
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -129,7 +130,7 @@ class OnArrays:
 
 def _on_host(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
-        return (result.float() if result.dtype == torch.bfloat16 else result).numpy(force=True)
+        return as_array(result)
     if hasattr(result, "_asdict"):
         result = result._asdict()
     if isinstance(result, Mapping):

@@ -15,13 +15,12 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from rolloutstore.errors import ArgumentError, unknown_column
 from rolloutstore.indices import Indices
-from rolloutstore.platform import usable_cores
+from rolloutstore.loading.ranks import default_threads
 from rolloutstore.robots.recorded import DEPTH_CODES, TASK, DepthScale, in_unit, is_camera, is_depth
 from rolloutstore.robots.view import View
 from rolloutstore.store.episode import as_positions
 
 Item = dict[str, Any]
-_MOST_THREADS = 8
 # A thread reads this much at a time. The allocator reuses such blocks, where a batch's would be fresh pages each time.
 _TASK_BYTES = 1 << 22
 
@@ -120,7 +119,7 @@ class Items:
 
     def _camera(self, key: str, episodes: Indices, steps: Indices) -> torch.Tensor:
         """A DataLoader's worker has other workers beside it. Without workers, threads share the batch."""
-        feature, threads = self.view.features[key], 1 if get_worker_info() else min(usable_cores(), _MOST_THREADS)
+        feature, threads = self.view.features[key], 1 if get_worker_info() else default_threads()
         if threads == 1 or len(steps) == 1:
             return torch.from_numpy(self._frames(key, episodes, steps))
         rounds = steps.size * math.prod(feature["shape"]) // threads // _TASK_BYTES + 1

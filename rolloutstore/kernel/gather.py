@@ -7,7 +7,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.indices import Indices, as_indices
+from rolloutstore.indices import Indices, as_indices, grouped
 from rolloutstore.kernel import backend, twin
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Layout, Source, Status, first_key_flag
 
@@ -90,9 +90,7 @@ def _handle_of(source: Source) -> object:
 def runs_by_slot(slots: Indices, rows: Indices) -> Iterator[tuple[int, Indices]]:
     """Each slot that is read, with the flat positions of its runs."""
     runs = np.flatnonzero(rows >= 0)
-    runs = runs[np.argsort(slots.reshape(-1)[runs], kind="stable")]
-    distinct, firsts = np.unique(slots.reshape(-1)[runs], return_index=True)
-    return zip(distinct.tolist(), np.split(runs, firsts[1:]), strict=False)
+    return ((slot, runs[members]) for slot, members in grouped(slots.reshape(-1)[runs]))
 
 
 def _decoded_bytes(result: tuple[int, int, int] | None, slots: Indices) -> int:

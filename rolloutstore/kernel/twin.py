@@ -1,6 +1,6 @@
 """The kernel again, in NumPy. It runs where there is no compiler, and tests hold the C to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
-from rolloutstore.indices import Floats, Indices
+from rolloutstore.indices import Floats, Indices, grouped
 from rolloutstore.kernel.rendering import rendered
 from rolloutstore.kernel.source import (
     KEY_BLOCK,
@@ -111,7 +111,7 @@ def gather(
     target[np.repeat((rows < 0) & (rows != SKIP), count)] = 0
     runs = np.flatnonzero(rows >= 0)
     decoded_bytes = 0
-    for slot, members in _groups(slots[runs]):
+    for slot, members in grouped(slots[runs]):
         source = sources[slot]
         wanted = (rows[runs[members], None] + np.arange(count)).reshape(-1)
         places = (runs[members, None] * count + np.arange(count)).reshape(-1)
@@ -120,7 +120,7 @@ def gather(
         if source.layout <= Layout.BITS:
             put(_flat_rows(source, slot, wanted), target, places, conversion)
             continue
-        for chunk, inside in _groups(wanted // source.unit):
+        for chunk, inside in grouped(wanted // source.unit):
             if source.layout == Layout.KEYFRAME_CHUNKS:
                 distinct, order = np.unique(wanted[inside] % source.unit, return_inverse=True)
                 decoded = _key_rows(source, slot, chunk, distinct)
@@ -145,13 +145,6 @@ def put(rows: Bytes, target: Bytes, places: Indices, conversion: Conversion) -> 
         each = zip(rows.view(f"u{rendering.item}"), views, strict=True)
         rows = np.stack([rendered(picture, rendering, view).reshape(-1) for picture, view in each]).view(np.uint8)
     target[places] = _convert(rows, conversion)
-
-
-def _groups(keys: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct key, with where it stands."""
-    order = np.argsort(keys, kind="stable")
-    distinct, firsts = np.unique(keys[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
 
 
 def _check(source: Source, slot: int, unit: int, data: Bytes, expected: int, so_far: int = 0) -> None:

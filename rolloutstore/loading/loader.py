@@ -297,11 +297,8 @@ class Loader:
         """
         self._find_rank()
         same_data = check_state(state, identity(self._schedule, self._sampler), strict)
-        saved, place, then = (
-            dict(state["sampler"]),
-            (state["epoch"], state["position"]),
-            settings_then(state, self._settings),
-        )
+        saved, place = dict(state["sampler"]), (state["epoch"], state["position"])
+        then = settings_then(state, self._settings)
         if then == self._settings:
             self._schedule.restore(saved, state["position"], same_data)
         else:

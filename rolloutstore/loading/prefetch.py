@@ -156,13 +156,8 @@ class Prefetcher:
         arrays = {name: self._allocate((total, *shape), dtype) for name, (shape, dtype) in self._outputs[span].items()}
         size = sum(array.nbytes for array in arrays.values()) + total * decoding * _DECODING_COST
         if not served.needs_whole_batch and served.geometry.length:  # or the padding would depend on other batches
-            self._most = max(
-                1,
-                min(
-                    4 * self._most,
-                    served.group_scale * min(_GROUP_BYTES * total // size, _GROUP_WINDOWS) // settings.batch_size,
-                ),
-            )
+            windows = served.group_scale * min(_GROUP_BYTES * total // size, _GROUP_WINDOWS)
+            self._most = max(1, min(4 * self._most, windows // settings.batch_size))
         # Unless decoding is slow, splitting pays only for threads that the batches ahead would leave idle.
         idle = self._threads if decoding else -(-self._threads // max(1, self._ahead))
         parts = 1 if served.needs_whole_batch else max(1, min(idle, size // _PART_BYTES))

@@ -42,9 +42,8 @@ def check_state(state: Mapping[str, Any], own: Mapping[str, Any], strict: bool) 
         )
     for name, value in own["arguments"].items():
         saved = state["arguments"].get(name)
-        if state["version"] == 1 and "terminated=" not in str(
-            saved
-        ):  # it could be left out where it now has to be given
+        # In states of version 1, `terminated` could be left out where it now has to be given.
+        if state["version"] == 1 and "terminated=" not in str(saved):
             value = re.sub(r", terminated=[^,)]*", "", value)
         if saved != value and not (has_other_ranks and name in ("world_size", "batch_size")):
             raise ArgumentError(

@@ -1,7 +1,7 @@
 """What a Loader has to know of Lightning and Accelerate, which tell such things only to a torch DataLoader."""
 
-import inspect
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,12 +10,10 @@ from rolloutstore.errors import ArgumentError
 
 def _lightning_callers() -> Iterator[tuple[str, str]]:
     """The module and function of each call in Lightning's loops that led here, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(None):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("lightning.pytorch.loops.", "pytorch_lightning.loops.")):
             yield module.rpartition(".")[2], frame.f_code.co_name
-        frame = frame.f_back
 
 
 def is_fetching_early() -> bool:
