@@ -1,14 +1,14 @@
 """Statistics of a column, in one pass and bounded memory, and the normalisations that follow from them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.arguments import column_name, number_between
+from rolloutstore.arguments import as_array, column_name, number_between
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format import arrow
 from rolloutstore.indices import Floats
@@ -56,9 +56,14 @@ class Normalizer(_PicklesPlainly):
     _: KW_ONLY
     clip: tuple[float, float] | None = None
 
+    def __post_init__(self) -> None:
+        center, spread = np.broadcast_arrays(as_array(self.center, np.float64), as_array(self.spread, np.float64))
+        if not spread.all():
+            raise ArgumentError("A normaliser divides by its spread, so none may be 0. Use 1 for a constant element.")
+        vars(self).update(center=center.copy()[()], spread=spread.copy()[()])
+
     def __call__(self, values: Any) -> Any:
-        values, center, spread = self._operands(values)
-        values = (values - center) / spread
+        values = self._applied(values, lambda rows, center, spread: (rows - center) / spread)
         return values.clip(*self.clip) if self.clip else values
 
     def inverse(self, values: Any) -> Any:
@@ -67,10 +72,10 @@ class Normalizer(_PicklesPlainly):
         >>> store.stats("reward").to_range(-1, 1).inverse([-1, 1]).tolist()
         [0.0, 19.0]
         """
-        values, center, spread = self._operands(values)
-        return values * spread + center
+        return self._applied(values, lambda rows, center, spread: rows * spread + center)
 
-    def _operands(self, values: Any) -> tuple[Any, Any, Any]:
+    def _applied(self, values: Any, formula: Callable[[Any, Any, Any], Any]) -> Any:
+        """Integers give float32, but large ones such as times would lose their differences in it."""
         own, given = np.shape(self.center), tuple(np.shape(values))
         if any(1 != a != b != 1 for a, b in zip(own[::-1], given[::-1], strict=False)):
             raise ArgumentError(
@@ -78,11 +83,14 @@ class Normalizer(_PicklesPlainly):
                 f"values[..., :{own[-1]}]."
             )
         if hasattr(values, "new_tensor"):
-            values = values if values.is_floating_point() else values.float()
-            return values, values.new_tensor(self.center), values.new_tensor(self.spread)
+            if values.is_floating_point():
+                return formula(values, values.new_tensor(self.center), values.new_tensor(self.spread))
+            is_wide = values.element_size() > 2 and values.device.type != "mps"  # MPS has no float64
+            return self._applied(values.double() if is_wide else values.float(), formula).float()
         values = np.asarray(values)
-        dtype = np.float64 if values.dtype == np.float64 else np.float32
-        return values.astype(dtype, copy=False), self.center.astype(dtype), self.spread.astype(dtype)
+        working = np.promote_types(values.dtype, np.float32)
+        result = formula(values.astype(working, copy=False), self.center.astype(working), self.spread.astype(working))
+        return result if values.dtype == np.float64 else result.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

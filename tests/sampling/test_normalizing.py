@@ -72,3 +72,34 @@ def test_a_fresh_process_restores_a_normalizer_whichever_is_imported_first(tmp_p
     for modules in ("rolloutstore, torch", "torch, rolloutstore"):
         code = f"import sys, {modules}; assert torch.load(sys.argv[1])['action']([5.0]) == [2]"
         subprocess.run([sys.executable, "-c", code, tmp_path / "c.pt"], check=True)
+
+
+@pytest.mark.parametrize("first", [1.7e9, np.int64(1_700_000_000_000), np.int32(2_000_000_000)])
+@pytest.mark.parametrize("options", [{}, {"pad": True}])
+def test_values_far_from_zero_keep_their_differences(tmp_path, first, options):
+    column = first + np.arange(8, dtype=np.asarray(first).dtype)
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"x": column})
+    store = rs.open(tmp_path / "s")
+    to_unit = store.stats("x").to_range(0, 1)
+    served = rs.Windows(store, 8, fields=[rs.Field("x", normalize=to_unit)], **options)[0]["x"]
+    for normalised in (served, to_unit(column), to_unit(torch.from_numpy(column))):
+        np.testing.assert_allclose(normalised, np.arange(8) / 7, atol=1e-6)
+    assert served.dtype == np.float32
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_normalizer_takes_numbers_in_any_form(kind):
+    assert rs.Normalizer(kind([1, 2]), 2)([3, 8]).tolist() == [1, 3]
+    with pytest.raises(rs.ArgumentError, match="spread"):
+        rs.Normalizer(0, kind([1, 0]))
+
+
+def test_statistics_of_served_pictures_normalise_them(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 255, (9, 8, 6, 3), np.uint8)
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"x": frames})
+    store, planes = rs.open(tmp_path / "s"), frames.transpose(0, 3, 1, 2)
+    stats = rs.Windows(store, fields=[rs.Field("x", channels_first=True)]).stats("x")
+    served = rs.Windows(store, 9, fields=[rs.Field("x", channels_first=True, normalize=stats)])[0]["x"]
+    np.testing.assert_allclose(served, (planes - planes.mean(0)) / planes.std(0), atol=1e-5)

@@ -165,3 +165,8 @@ def test_once_is_every_window_of_every_source(data):
         resumed.load_state_dict(loader.state_dict())
         served = torch.cat([batch["action"] for batch in (first, *resumed)])
         assert sorted(served[:, 0, 0].tolist()) == sorted(wanted[:, 0, 0].tolist())
+
+
+def test_the_inverse_of_a_half_precision_output_keeps_the_states_digits():
+    absolute = rs.Relative("action", to="state").inverse(torch.full((1, 1), 0.25).bfloat16(), [100.125])
+    assert absolute.dtype == torch.float32 and absolute.tolist() == [[100.375]]

@@ -15,6 +15,7 @@ from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Column, b
 from rolloutstore.sampling.fields.field import Field, StepReader
 from rolloutstore.sampling.fields.poses import Pose, element_numbers, move_frame
 from rolloutstore.sampling.fields.reader import FLOAT32, Arrays, Cursor, Need, Outputs, Reader
+from rolloutstore.sampling.fields.row_format import check_fill
 from rolloutstore.sampling.placement import Geometry, RowRange
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 
@@ -61,8 +62,8 @@ class Relative(Field):
         _check_widths(self, rows.shape[-1], states.shape[-1])
         states = states if states.ndim == rows.ndim else states[..., None, :]
         rows = _moved(self, rows / (self.scale or 1), states, back=True)
-        if hasattr(served, "new_tensor"):
-            return served.new_tensor(rows)
+        if hasattr(served, "new_tensor"):  # half precision suits small differences, but not a joint's position
+            return (served if served.element_size() == 8 else served.float()).new_tensor(rows)
         return rows.astype(np.result_type(np.asarray(served).dtype, np.float32))
 
     def bind(self, store: ReadOnlyStore, name: str, geometry: Geometry) -> Reader:
@@ -145,6 +146,7 @@ class ChunkReader(Reader):
         self._working = np.result_type(column.dtype, np.float32)
         self._dtype = FLOAT32 if field.rescales else self._working
         self._dtype = self._dtype if field.dtype is None else numeric_dtype(field.dtype)
+        check_fill(field.fill, name, self._dtype)
         if isinstance(field, Relative):
             self._states, self.columns = snapshot_of(store).column(field.to), (field.column, field.to)
             state = self._states.column

@@ -83,6 +83,14 @@ class FormattedField(AnyField):
         return self.scale is not None or self.normalize is not None
 
 
+def check_fill(fill: float | str, name: str, dtype: np.dtype[Any]) -> None:
+    if fill != "edge" and not dtype.hasobject:
+        try:
+            checked_cast(np.array([fill]), dtype, "fill")
+        except CastError:
+            raise ArgumentError(f"fill={fill} does not fit {name!r}, served as {dtype}.") from None
+
+
 class Scattered:
     """Some windows' places in an array that they share with others, as those of one source in a Mix do."""
 
@@ -125,11 +133,13 @@ class RowFormat:
         if column.is_text and self.dtype != column.dtype:
             raise ArgumentError(f"{self._name!r} is text, so it has no dtype, scale or normalize. Remove them.")
         self._working = np.promote_types(self.dtype, np.float32) if options.rescales else self.dtype
+        if options.normalize is not None:  # in float32, a Unix time would lose its seconds before it is centred
+            self._working = np.promote_types(self._working, column.dtype)
         self.shape, self._channels = self._arrange(options)
         self._center_and_spread = self._normalization(options.normalizer)
         self._clip = getattr(options.normalize, "clip", None)
         self._conversion = self._kernel_conversion()
-        self._check_fill(options.fill)
+        check_fill(options.fill, name, self.dtype)
 
     def _arrange(self, options: FormattedField) -> tuple[tuple[int, ...], int]:
         """A served row's shape, and the number of channels to move to its front."""
@@ -162,7 +172,7 @@ class RowFormat:
         if normalizer is None:
             return []
         # `windows.stats` gives statistics of pictures as they are served.
-        is_served = self.framing and np.shape(normalizer.center) == self.shape != self._stored.shape
+        is_served = np.shape(normalizer.center) == self.shape != self._stored.shape
         shape = self.shape if is_served else self._stored.shape
         try:
             parts = [np.broadcast_to(part, (1, *shape)) for part in (normalizer.center, normalizer.spread)]
@@ -185,13 +195,6 @@ class RowFormat:
         operation = _KERNEL_OPERATIONS.get((self._column.dtype.name, self.dtype.name))
         scale = 1.0 if self._scale is None else float(self._scale)
         return None if operation is None else Conversion(operation, self._channels, scale)
-
-    def _check_fill(self, fill: float | str) -> None:
-        if fill != "edge" and not self._column.is_text:
-            try:
-                checked_cast(np.array([fill]), self.dtype, "fill")
-            except CastError:
-                raise ArgumentError(f"fill={fill} does not fit {self._name!r}, served as {self.dtype}.") from None
 
     def draws(self, name: str, cursor: Cursor) -> Draws | None:
         """For the field of this name, if it has an Augment."""
