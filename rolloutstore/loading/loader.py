@@ -173,8 +173,8 @@ class Loader:
 
     def _begin_pass(self) -> None:
         self._find_rank()
-        if self._given_place[1] is None and self._settings.world_size == 1 and not process_group():
-            check_alone()
+        if self._given_place[1] is None:
+            check_alone(self._settings.world_size)
         resumes = "iter" in self._resuming
         self._resuming = self._resuming - {"iter"} if resumes else set()
         self._latest_pass, self._fetched_early = None, int(self._is_endless and trainers.is_fetching_early())

@@ -17,8 +17,17 @@ def process_group() -> tuple[int, int] | None:
     return (group.get_rank(), group.get_world_size()) if group and exists else None
 
 
-def check_alone() -> None:
-    """For a Loader that is given no world size and finds no process group."""
+def check_alone(world_size: int) -> None:
+    """For a Loader that has found its world size by itself: no copy of it may serve the same batches elsewhere."""
+    worker = (data := sys.modules.get("torch.utils.data")) and data.get_worker_info()
+    if worker and worker.num_workers > 1:
+        raise ArgumentError(
+            "This Loader is in a DataLoader's worker, so every worker would get the same batches. It reads on threads "
+            "of its own: iterate it directly, or give the DataLoader the Windows. Or pass each worker a rank and "
+            "world_size."
+        )
+    if world_size > 1 or process_group():
+        return
     tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
     for name in ("WORLD_SIZE", tasks, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
         if (count := _from_environment(name)) > 1:

@@ -4,6 +4,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
 import rolloutstore as rs
 
@@ -107,3 +108,25 @@ def test_several_tasks_need_a_rank(store, monkeypatch, name):
     with pytest.raises(rs.ArgumentError, match="world_size=1"):
         next(iter(loader_of(store)))
     assert len(starts(loader_of(store, world_size=1))) == COUNT
+
+
+def test_the_workers_of_a_dataloader_never_serve_the_same_batches(store):
+    windows = rs.Windows(store)
+
+    class Batches(torch.utils.data.IterableDataset):
+        is_divided = False
+
+        def __iter__(self):
+            place = (
+                {"rank": torch.utils.data.get_worker_info().id, "world_size": 2, "even": False}
+                if self.is_divided
+                else {}
+            )
+            return iter(rs.Loader(windows, 2, **place))
+
+    loader = torch.utils.data.DataLoader(Batches(), None, num_workers=2, multiprocessing_context="fork")
+    with pytest.raises(rs.ArgumentError, match="every worker would get the same batches"):
+        list(loader)
+    loader.dataset.is_divided = True
+    served = [key for batch in loader for key in zip(batch["_episode"].tolist(), batch["_start"].tolist(), strict=True)]
+    assert len(served) == len(set(served)) == store.num_steps
