@@ -53,6 +53,10 @@ def columns_by_key(
     for name in (*asked, *(name for name in kept if name not in asked)):
         grouped[asked.get(name, keys[name])].append(name)
     for key, names in grouped.items():
+        if key in (*COUNTERS, TASK):
+            raise SchemaError(
+                f"{names[0]!r} cannot be called {key!r}, which LeRobot fills itself. Choose another name."
+            )
         is_meant = set(names) <= asked.keys() or (key == ACTION and all(roles.get(name) == ACTION for name in names))
         if len(names) > 1 and not (is_meant and all(_is_vector(columns[name]) for name in names)):
             raise SchemaError(f"{names[0]!r} and {names[1]!r} would both be {key!r} in LeRobot. Rename one.")

@@ -246,6 +246,7 @@ def test_elements_in_another_order_are_refused(mix, tmp_path):
     [
         ("", "every source a weight"),
         ("weight = 0", r"> 0.0 - at `\$.source\[1\].weight"),
+        ("weight = 1\nrename = { action = 'index' }", "LeRobot fills itself"),
         ("wieght = 1", "unknown field `wieght`"),
         ("weight = ", "mix.toml"),
         ("weight = 1e12", "limit is"),
