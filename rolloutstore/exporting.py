@@ -1,6 +1,5 @@
 """`rs.export`, and what it hands to the exporter of a format."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from importlib.metadata import entry_points
@@ -14,10 +13,10 @@ from tqdm import tqdm
 from rolloutstore.api import Store, open_store
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format import arrow
+from rolloutstore.format.schema import usual_row_bytes
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Indices
 from rolloutstore.messages import warn
-from rolloutstore.store.episode import LazyRows
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.writing.staging import new_path
 
@@ -104,16 +103,19 @@ class Export:
         self._bar.update(raw_bytes)
 
     def refuse_nul(self, holder: str) -> None:
-        texts = {name: self.joined(name, final=True) for name, column in self.columns.items() if column.is_text}
-        texts |= {name: iter(self.filled_values(name)[:1]) for name, value in self.values.items() if value.is_text}
-        for name, pieces in texts.items():
-            if any("\0" in text for piece in pieces for text in piece):
+        names = [name for name, column in self.columns.items() if column.is_text]
+        texts = [(name, self.joined(name, final=True)) for name in names]
+        texts += [(name, self.histories(name)) for name in names if self.columns[name].history]
+        texts += [(name, iter(self.filled_values(name)[:1])) for name, value in self.values.items() if value.is_text]
+        for name, blocks in texts:
+            if any("\0" in text for block in blocks for text in block.flat):
                 raise SchemaError(f"{name!r} has NUL characters, which {holder} cannot hold. Use Parquet or Zarr.")
 
-    def blocks(self, rows: LazyRows, span: range | None = None) -> Iterator[NDArray[Any]]:
-        span = range(len(rows)) if span is None else span
-        for part in slices(len(span), rows.dtype.itemsize * math.prod(rows.shape[1:])):
-            yield self._counted(rows[span.start + part.start : span.start + part.stop])
+    def rows(self, name: str, position: int, span: range) -> Iterator[NDArray[Any]]:
+        """Blocks of these steps of one episode. Its history has the steps below 0."""
+        view = self.snapshot.column(name)
+        for part in slices(len(span), usual_row_bytes(view.column)):
+            yield self._counted(view.read_run(position, span.start + part.start, span.start + part.stop))
 
     def joined(self, name: str, *, final: bool) -> Iterator[NDArray[Any]]:
         """The rows of all episodes, end to end."""

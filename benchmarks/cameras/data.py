@@ -40,7 +40,7 @@ def write_store(path: Path, frames: EncodedRows, episodes: int, fps: float) -> r
 
 def as_jpeg(frames: Any) -> JpegRows:
     files = [encode_jpeg(frame) for frame in frames]
-    return JpegRows(len(files), lambda start, stop: files[start:stop])
+    return JpegRows(len(files), files.__getitem__)
 
 
 def played(video: Path, count: int) -> Any:

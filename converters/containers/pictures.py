@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from rolloutstore.errors import MissingExtraError, SourceError
 from rolloutstore.ingest.limits import MAX_PIXELS, STREAMED_RATIO, check_decoded_size
-from rolloutstore.ingest.rows import Array, EncodedRows, blaming, from_file, read_ahead
+from rolloutstore.ingest.rows import Array, EncodedRows, blaming, read_ahead
 from rolloutstore.media.encoded import library
 from rolloutstore.media.jpeg import JpegRows, is_jpeg
 
@@ -53,27 +53,34 @@ def image_rows(
     JPEG can be kept, unless other formats are mixed in.
     """
 
-    def files(start: int, stop: int) -> Iterator[bytes]:
-        for row in range(start, stop):
-            with blaming(place(row)):
-                found = data(row)
-            yield found
+    def upright_file(row: int) -> bytes:
+        with blaming(place(row)):
+            file = data(row)
+            if b"Exif" in file[:64] and _orientation(open_image(file)) != 1:
+                raise SourceError("it is to be shown turned, and the first frame is not. Use `codec` to decode all.")
+        return file
 
-    def upright_files(start: int, stop: int) -> list[bytes]:
-        found = list(files(start, stop))
-        for row, file in enumerate(found, start):
-            with blaming(place(row)):
-                if b"Exif" in file[:64] and _orientation(open_image(file)) != 1:
-                    raise SourceError(
-                        "it is to be shown turned, and the first frame is not. Use `codec` to decode all."
-                    )
-        return found
+    with blaming(place(sample)):
+        image = open_image(first := data(sample))
+        if not (is_jpeg(first) and image.mode in _JPEG_CHANNELS and not is_mixed and _orientation(image) == 1):
+            return decoded_rows(count, lambda row: decode(data(row)), place, decode(first))
+        shape = (image.height, image.width, *_JPEG_CHANNELS[image.mode])
+        rows = decoded_rows(count, lambda row: decode(data(row)), place, np.empty(shape, np.uint8))
+        rows.encoded = JpegRows(count, upright_file, shape, is_loose=is_loose)
+    return rows
+
+
+def decoded_rows(
+    count: int, frame_of: Callable[[int], NDArray[Any]], place: Callable[[int], Path | str], first: NDArray[Any]
+) -> EncodedRows:
+    """Frames that are decoded one by one. Each must have the shape and dtype of `first`."""
+    shape, dtype = first.shape, first.dtype
 
     def read(start: int, stop: int) -> NDArray[Any]:
         rows = np.empty((stop - start, *shape), dtype)
-        for row, file in enumerate(files(start, stop), start):
+        for row in range(start, stop):
             with blaming(place(row)):
-                frame = decode(file)
+                frame = frame_of(row)
                 if (frame.shape, frame.dtype) != (shape, dtype):
                     raise SourceError(
                         f"the frame is {frame.dtype} of shape {frame.shape}, but the first is {dtype} of shape {shape}."
@@ -81,14 +88,7 @@ def image_rows(
             rows[row - start] = frame
         return rows
 
-    with blaming(place(sample)):
-        image, encoded = open_image(first := data(sample)), None
-        if is_jpeg(first) and image.mode in _JPEG_CHANNELS and not is_mixed and _orientation(image) == 1:
-            shape, dtype = (image.height, image.width, *_JPEG_CHANNELS[image.mode]), np.dtype(np.uint8)
-            encoded = JpegRows(count, upright_files, loose=is_loose, row_shape=shape)
-        else:
-            shape, dtype = (pixels := decode(first)).shape, pixels.dtype
-    return EncodedRows((count, *shape), dtype, read, encoded)
+    return EncodedRows((count, *shape), dtype, read)
 
 
 def is_image(data: bytes) -> bool:
@@ -156,7 +156,7 @@ def _stored_pixels(opened: ImageFile.ImageFile, data: bytes) -> NDArray[Any]:
         raise SourceError("the JPEG is cut off.")
     if image.format == "JPEG" and image.mode in _JPEG_CHANNELS:
         with suppress(MissingExtraError):  # Pillow fills in for lost bytes, and this decoder refuses them
-            return np.asarray(JpegRows(1, lambda start, stop: [data])[:][0])
+            return np.asarray(JpegRows(1, lambda row: data)[:][0])
     if image.format == "PNG":
         image.verify()  # decoding alone skips the checksums
         image = open_image(data)
@@ -197,19 +197,16 @@ def gif_rows(path: Path, steps: int | None) -> EncodedRows:
     ends = np.cumsum(repeats)
     image: Any = None
 
-    def read(start: int, stop: int) -> NDArray[np.uint8]:
+    def frame_of(row: int) -> NDArray[np.uint8]:
         nonlocal image
         image = image or open_image(path.read_bytes())
-        rows = np.empty((stop - start, height, width, 3), np.uint8)
-        for row, frame in zip(rows, np.searchsorted(ends, np.arange(start, stop), "right"), strict=True):
-            image.seek(int(frame))
-            row[...] = np.asarray(image.convert("RGB"))
-        if stop == ends[-1]:
+        image.seek(int(np.searchsorted(ends, row, "right")))
+        pixels = np.asarray(image.convert("RGB"))
+        if row + 1 == ends[-1]:
             image = None
-        return rows
+        return pixels
 
-    rows = from_file(path, (int(ends[-1]), height, width, 3), np.uint8, read)
-    return EncodedRows(rows.shape, rows.dtype, lambda start, stop: rows[start:stop])
+    return decoded_rows(int(ends[-1]), frame_of, lambda row: path, np.empty((height, width, 3), np.uint8))
 
 
 def _durations(data: bytes) -> NDArray[np.int64]:

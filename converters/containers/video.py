@@ -36,10 +36,10 @@ def read_video(source: Path | bytes, place: str = "", track: int = 0) -> Video:
     with blaming(place):
         if isinstance(source, Path):
             check_file_present(source)
-        first = first_picture(source, track)
-        if first.shape[0] * first.shape[1] > MAX_PIXELS:
+        pixels, can_keep = first_picture(source, track)
+        if pixels > MAX_PIXELS:
             raise SourceError(f"its frames have more than {MAX_PIXELS:,} pixels, which is the limit.")
-        rows = open_video(source, track) if first.can_keep else PlayedVideo(source, track)
+        rows = open_video(source, track) if can_keep else PlayedVideo(source, track)
 
     def read(start: int, stop: int) -> NDArray[Any]:
         with blaming(place):

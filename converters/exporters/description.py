@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,34 +15,31 @@ from rolloutstore.format.storage import joined_items
 from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.protocol import EXPORT_KEY
 
-from ..formats.exported import STEPS_GROUP, VERSION, Placed
+from ..formats.exported import STEPS_GROUP, VERSION, Described, Placed
 
 # What a zip member, a Zarr folder or an HDF5 link should not be called.
 _UNSAFE = re.compile(r'^\.|^__|^$|[\x00-\x1f\x7f\\:*?"<>|]|^zarr\.json$|\.npy$')
 _PART_BYTES, _PARTS = 120, 8
+_Blocks = Iterable[NDArray[Any]]
+Put = Callable[[str, tuple[int, ...], np.dtype[Any], _Blocks], None]  # writes an array, given its key, shape and dtype
 
 
-@dataclass
 class Description:
     """Also gives out the keys of the file's arrays, which are the store's names wherever those are safe."""
 
-    export: Export
-    layout: str
-    columns: dict[str, Placed] = field(default_factory=dict)
-    values: dict[str, Placed] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)  # keys of the format's own, which hold nothing of the store
-
-    def __post_init__(self) -> None:
+    def __init__(self, export: Export, layout: str, others: Iterable[str] = ()) -> None:
+        """`others` are keys of the format's own."""
+        self.export, self._layout = export, layout
+        self.columns: dict[str, Placed] = {}
+        self.values: dict[str, Placed] = {}
         self._keys, self._groups = {EXPORT_KEY}, set[str]()
+        self._others = list(map(self.key, others))
         renamed = [name for name, role in find_roles(self.export.columns, {}).items() if name.split("/")[0] != role]
         if heads := dict.fromkeys(name.split("/")[0] for name in renamed):
             self.export.hint(
                 f"convert gives {', '.join(map(repr, heads))} the usual names. To keep them, "
                 f"pass --rename {','.join(f'{head}={head}' for head in heads)}"
             )
-
-    def reserve(self, keys: Iterable[str]) -> None:
-        self.others += [self.key(key) for key in keys]
 
     def key(self, name: str, group: str = "") -> str:
         """A new key that no other equals or contains, also where letter case is ignored."""
@@ -68,15 +65,10 @@ class Description:
     def place(self, name: str, keys: list[str], *, filler: bool = False) -> None:
         column = self.export.columns[name]
         history = self.key(f"history_{name}") if column.history else None
-        self.columns[name] = Placed(keys, *_form(column), column.final, history, filler=filler)
-
-    def place_items_apart(self) -> None:
-        """For formats without lists. Where the rows would be, there are their counts, and the items lie end to end."""
-        for name, placed in self.columns.items():
-            if self.export.columns[name].is_ragged:
-                keys = [*placed.keys, *filter(None, [placed.history])]
-                items = {key: self.key(f"items_{key.removeprefix(f'{STEPS_GROUP}/')}") for key in keys}
-                self.columns[name] = replace(placed, items=items)
+        placed = self.columns[name] = Placed(keys, *_form(column), column.final, history, filler=filler)
+        if column.is_ragged and self._layout != "table":  # only a table has lists
+            counts = filter(None, [*keys, history])
+            placed.items = {key: self.key(f"items_{key.removeprefix(f'{STEPS_GROUP}/')}") for key in counts}
 
     def place_values(self, *, group: str = "", masks: bool = False) -> None:
         """`masks` is for formats that cannot leave out a value that only some episodes have."""
@@ -86,24 +78,32 @@ class Description:
             self.values[name] = Placed([key], *_form(column), present=present)
 
     def text(self, *, attrs: bool = True) -> str:
-        document = {
-            "version": VERSION,
-            "layout": self.layout,
-            "alignment": self.export.store.alignment,
-            "attrs": dict(self.export.store.attrs) if attrs else {},
-            "columns": {name: asdict(placed) for name, placed in self.columns.items()},
-            "values": {name: asdict(placed) for name, placed in self.values.items()},
-            "others": self.others,
-        }
+        store = self.export.store
+        described = Described(VERSION, self._layout, store.alignment, {}, self.columns, self.values, self._others)
+        document = msgspec.to_builtins(described) | {"attrs": store.attrs if attrs else {}}
         return json.dumps(document, separators=(",", ":"))
 
+    def put_rows(self, put: Put, name: str, key: str, axes: tuple[int, ...], blocks: _Blocks) -> None:
+        """`axes` precede those of a row. Rows of changing length give their counts, and their items end to end."""
+        column = self.export.columns[name]
+        if not column.is_ragged:
+            put(key, (*axes, *column.shape), column.dtype, blocks)
+            return
+        rows = np.concatenate(list(blocks)).ravel()  # views of the store's files, so holding them costs little
+        counts, items = np.array(list(map(len, rows)), np.int64), (items for _, items in joined_items(rows))
+        put(key, axes, counts.dtype, [counts.reshape(axes)])
+        put(self.columns[name].items[key], (int(counts.sum()), *column.item.shape), column.dtype, items)
 
-def counts_and_items(blocks: Iterable[NDArray[Any]], column: Column) -> tuple[NDArray[Any], Iterator[NDArray[Any]]]:
-    """Of blocks of rows of changing length. The rows are views of the store's files, so holding them costs little."""
-    rows = np.concatenate(list(blocks))
-    counts = np.array([len(row) for row in rows.flat], np.int64).reshape(rows.shape)
-    items = (items for _, items in joined_items(rows.reshape(-1)))
-    return counts, items if counts.any() else iter([np.zeros((0, *column.item.shape), column.dtype)])
+    def put_histories_and_values(self, put: Put) -> None:
+        """As arrays with a row for each episode."""
+        export = self.export
+        for name, column in export.columns.items():
+            if key := self.columns[name].history:
+                self.put_rows(put, name, key, (len(export.store), column.history), export.histories(name))
+        for name, placed in self.values.items():
+            for key, array in zip((placed.keys[0], placed.present), export.filled_values(name), strict=True):
+                if key:
+                    put(key, array.shape, array.dtype, [array])
 
 
 def _form(column: Column) -> tuple[str, list[int | None]]:

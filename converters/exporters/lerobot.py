@@ -38,10 +38,7 @@ def write(export: Export, path: Path) -> None:
             export.hint(f"{key!r} is exported as images, without loss. For mp4, save it with codec='video' first.")
     videos = {key: VideoFiles(path, key, view) for key, feature in view.features.items() if feature["dtype"] == "video"}
     columns = defaultdict(list)
-    with ExitStack() as closing:
-        data = closing.enter_context(_DataFiles(path))
-        for files in videos.values():
-            closing.enter_context(files)
+    with _DataFiles(path) as data:
         for position in range(len(view.lengths)):
             row: dict[str, Any] = data.add(_tables(view, position, export))
             for files in videos.values():
@@ -51,6 +48,7 @@ def write(export: Export, path: Path) -> None:
             for key, value in (row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}).items():
                 columns[key].append(value)
     for key, files in videos.items():
+        files.finish()
         view.features[key]["info"] = files.info
     storage = {
         "chunks_size": CHUNK_FILES,

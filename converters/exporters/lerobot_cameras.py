@@ -3,7 +3,6 @@
 import io
 from fractions import Fraction
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,14 @@ def as_exported(view: StoreView, key: str, stats: FeatureStats) -> None:
         return
     column = view.snapshot.column(name)
     stored = (column.video(position, 0, length) for position, length in enumerate(view.snapshot.lengths.tolist()))
-    is_video = column.column.shape[2:] == (3,) and all(isinstance(r, VideoRows) and not r.is_swapped for r in stored)
+    is_video = column.column.shape[2:] == (3,) and all(map(_plays_as_its_rows, stored))
     if is_video or feature["dtype"] == "video":
         view.features[key] = _plain(feature, "video" if is_video else "image")
+
+
+def _plays_as_its_rows(rows: VideoRows | None) -> bool:
+    """LeRobot shows step k the k-th frame, so rows that skip or repeat frames cannot keep their packets."""
+    return rows is not None and not rows.is_swapped and bool((np.diff(rows.track.positions[rows.packets]) == 1).all())
 
 
 def _plain(feature: Feature, dtype: str) -> Feature:
@@ -84,7 +88,7 @@ class VideoFiles:
         is_long = (self._frames + len(rows)) / self._rate > _VIDEO_SECONDS
         if writer is None or is_long or writer.size >= VIDEO_MB << 20 or not writer.fits(rows):
             writer = self._next_file()
-        first = writer.append(rows) - writer.leading
+        first = writer.append(rows)
         self._frames = first + len(rows)
         height, width, channels = rows.shape[1:]
         about: dict[str, Any] = {"height": height, "width": width, "channels": channels, "fps": self._view.fps}
@@ -101,20 +105,13 @@ class VideoFiles:
         return rows
 
     def _next_file(self) -> Mp4Writer:
-        self._finish()
+        self.finish()
         self._number += 1
         path = self._root / VIDEO_PATH.format(video_key=self._key, **numbered(self._number))
         path.parent.mkdir(parents=True, exist_ok=True)
         self._writer = Mp4Writer(path, self._rate)
         return self._writer
 
-    def __enter__(self) -> "VideoFiles":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
-        if kind is None:
-            self._finish()
-
-    def _finish(self) -> None:
+    def finish(self) -> None:
         if self._writer is not None:
-            self._writer.finish(self._writer.leading)
+            self._writer.finish()

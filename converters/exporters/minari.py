@@ -3,21 +3,21 @@
 import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutstore.errors import SchemaError, missing_extra
 from rolloutstore.exporting import Export
 from rolloutstore.ingest.names import find_roles, with_head
 from rolloutstore.ingest.protocol import EXPORT_KEY
-from rolloutstore.store.episode import Episode, LazyRows, history_of
-from rolloutstore.store.store import snapshot_of
 
 from .description import Description
-from .minari_spaces import space
 
 # The first that can hold frames as they are. Earlier ones would take them for JPEG files.
 _MINARI_VERSION = "0.5.4"
@@ -56,21 +56,21 @@ def write(export: Export, path: Path) -> None:
             f"{name!r} has rows of changing length, which Minari cannot hold. Name the other columns to export, "
             "or use npz, Parquet or Zarr."
         )
-    description, roles = Description(export, "groups"), _roles(export)
+    roles = _roles(export)
     missing = [role for role in _STAND_INS if role not in roles.values()]
-    description.reserve(["id", "total_steps", *(_KEYS[role] for role in missing)])
+    description = Description(export, "groups", ["id", "total_steps", *(_KEYS[role] for role in missing)])
     cuts = _cuts(description, roles)
     description.place_values()
     _check_stand_ins(export, missing, cuts)
     shift = export.store.alignment == "action_first"
     (path / "data").mkdir(parents=True)
     with h5py.File(path / "data" / "main_data.hdf5", "x", track_order=True) as file:
-        for position, episode in enumerate(export.store):
+        for position, length in enumerate(export.snapshot.lengths.tolist()):
             group = file.create_group(f"episode_{position}", track_order=True)
-            group.attrs.update(id=position, total_steps=len(episode) - shift)
-            _write_episode(group, episode, cuts, description)
+            group.attrs.update(id=position, total_steps=length - shift)
+            _write_episode(group, position, cuts, description)
             group.require_group("infos")  # Minari cannot print an episode that lacks this group
-            _write_stand_ins(group, missing, len(episode) - shift)
+            _write_stand_ins(group, missing, length - shift)
         file.attrs[EXPORT_KEY] = description.text()
     metadata = {
         "dataset_id": _dataset_id(export.destination),
@@ -83,7 +83,7 @@ def write(export: Export, path: Path) -> None:
     }
     for role, entry in (("obs", "observation_space"), ("action", "action_space")):
         members = {cuts[name].key: name for name in roles if roles[name] == role}
-        metadata[entry] = json.dumps(space(export.store, _KEYS[role], members))
+        metadata[entry] = json.dumps(_space(export, _KEYS[role], members))
     (path / "data" / "metadata.json").write_text(json.dumps(metadata))
     export.hint(f"Load it with minari.MinariDataset({str(export.destination / 'data')!r}).")
 
@@ -163,37 +163,36 @@ def _filler(export: Export, name: str) -> str:
     return name
 
 
-def _write_episode(group: Any, episode: Episode, cuts: dict[str, _Cut], description: Description) -> None:
-    export, length = description.export, len(episode)
+def _write_episode(group: Any, position: int, cuts: dict[str, _Cut], description: Description) -> None:
+    export = description.export
+    length = int(export.snapshot.lengths[position])
     for name, cut in cuts.items():
-        rows = episode[name]
-        span = range(cut.first is not None, length if cut.final else len(rows))
-        dataset = _write_rows(group, cut.key, rows, span, export, room=cut.filler is not None)
-        if cut.filler is not None:
-            dataset[length:] = episode[cut.filler][length - 1 : length]
-        if cut.first:
-            _write_rows(group, cut.first, rows, range(1), export)
-        if cut.final:
-            _write_rows(group, cut.final, rows, range(length, length + 1), export)
-        if key := description.columns[name].history:
-            _write_rows(
-                group, key, history_of(snapshot_of(episode).column(name)), range(export.columns[name].history), export
-            )
-    for name, value in snapshot_of(episode).values(0).items():
+        column = export.columns[name]
+        spans = {
+            cut.key: range(cut.first is not None, length + (column.final and not cut.final)),
+            cut.first: range(1),
+            cut.final: range(length, length + 1),
+            description.columns[name].history: range(-column.history, 0),
+        }
+        for key, span in spans.items():
+            count, blocks = len(span), export.rows(name, position, span)
+            if key == cut.key and cut.filler is not None:
+                count, blocks = count + 1, chain(blocks, export.rows(cut.filler, position, range(length - 1, length)))
+            if key:
+                _put(group, key, (count, *column.shape), column.dtype, blocks)
+    for name, value in export.snapshot.values(position).items():
         group.attrs[description.values[name].keys[0]] = value[()]
 
 
-def _write_rows(group: Any, key: str, rows: LazyRows, span: range, export: Export, room: bool = False) -> Any:
+def _put(group: Any, key: str, shape: tuple[int, ...], dtype: np.dtype[Any], blocks: Iterable[NDArray[Any]]) -> None:
     import h5py
 
-    dtype = h5py.string_dtype() if rows.dtype == object else rows.dtype
-    is_frames = rows.ndim > 2 and len(span) > 0
-    options = {"chunks": (1, *rows.shape[1:]), "compression": "gzip", "compression_opts": 1} if is_frames else {}
-    dataset, start = group.create_dataset(key, (len(span) + room, *rows.shape[1:]), dtype, **options), 0
-    for block in export.blocks(rows, span):
+    is_frames = len(shape) > 2 and shape[0] > 0
+    options = {"chunks": (1, *shape[1:]), "compression": "gzip", "compression_opts": 1} if is_frames else {}
+    dataset, start = group.create_dataset(key, shape, h5py.string_dtype() if dtype.hasobject else dtype, **options), 0
+    for block in blocks:
         dataset[start : start + len(block)] = block
         start += len(block)
-    return dataset
 
 
 def _write_stand_ins(group: Any, missing: list[str], steps: int) -> None:
@@ -202,6 +201,35 @@ def _write_stand_ins(group: Any, missing: list[str], steps: int) -> None:
         if role == "truncated" and steps:
             rows[-1] = not group[_KEYS["terminated"]][-1].any()
         group[_KEYS[role]] = rows
+
+
+def _space(export: Export, key: str, columns: Mapping[str, str]) -> dict[str, Any]:
+    """A Gymnasium space that holds the array or group `key`, since a store does not know the real one.
+
+    `columns` names the column behind each key.
+    """
+    if key not in columns:
+        below = [other.removeprefix(key + "/") for other in columns if other.startswith(key + "/")]
+        children = dict.fromkeys(other.partition("/")[0] for other in below)
+        return {"type": "Dict", "subspaces": {child: _space(export, f"{key}/{child}", columns) for child in children}}
+    column, blocks = export.columns[columns[key]], export.joined(columns[key], final=True)
+    if column.is_text:
+        texts = {text for block in blocks for text in block}
+        characters = "".join(sorted({character for text in texts for character in text}))
+        return {"type": "Text", "min_length": 0, "max_length": max(map(len, texts)), "charset": characters}
+    if column.dtype.kind in "iu" and not column.shape:
+        ends = [int(end) for block in blocks for end in (block.min(), block.max())]
+        start = min(0, *ends)
+        if max(ends) - start < 1 << 31:
+            return {"type": "Discrete", "dtype": "int64", "start": start, "n": max(ends) - start + 1}
+    low, high = (np.full(column.shape, bound, column.dtype).tolist() for bound in _bounds(column.dtype))
+    return {"type": "Box", "dtype": column.dtype.name, "shape": list(column.shape), "low": low, "high": high}
+
+
+def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 def _dataset_id(destination: Path) -> str:

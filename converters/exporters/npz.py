@@ -10,13 +10,9 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.exporting import Export
-from rolloutstore.format.schema import Column
 from rolloutstore.pictures import is_picture
-from rolloutstore.store.episode import LazyRows
-from rolloutstore.store.store import snapshot_of
 
-from ..formats.exported import Placed
-from .description import Description, counts_and_items
+from .description import Description
 
 _COMMENT_BYTES = 0xFFFF
 
@@ -25,23 +21,18 @@ def write_episodes(export: Export, path: Path) -> None:
     export.refuse_nul("NumPy's strings")
     description = Description(export, "episode")
     description.place_columns()
-    description.place_items_apart()
     description.place_values()
     comment = _comment(description)
     path.mkdir()
-    for position, episode in enumerate(export.store):
+    for position, length in enumerate(export.snapshot.lengths.tolist()):
         with _Archive(path / f"episode_{position:06d}.npz", comment) as archive:
-            for name, placed in description.columns.items():
-                view = snapshot_of(episode).column(name)
-                spans = {placed.keys[0]: (0, len(episode) + placed.final)}
-                spans |= {placed.history: (-view.column.history, 0)} if placed.history else {}
-                for key, (start, stop) in spans.items():
-                    if placed.items:
-                        archive.add_ragged(key, [view.read_run(0, start, stop)], placed, view.column)
-                    else:
-                        rows = LazyRows(view, stop - start, start)
-                        archive.stream(key, rows.shape, rows.dtype, export.blocks(rows))
-            for name, value in snapshot_of(episode).values(0).items():
+            for name, column in export.columns.items():
+                placed = description.columns[name]
+                spans = {placed.keys[0]: range(length + column.final), placed.history: range(-column.history, 0)}
+                for key, span in spans.items():
+                    if key:
+                        description.put_rows(archive.put, name, key, (len(span),), export.rows(name, position, span))
+            for name, value in export.snapshot.values(position).items():
                 archive.add(description.values[name].keys[0], _with_plain_text(value))
 
 
@@ -49,40 +40,21 @@ def write_series(export: Export, path: Path) -> None:
     if not export.chosen:
         _leave_out_pictures(export)
     export.refuse_nul("NumPy's strings")
-    description, store = Description(export, "stacked"), export.store
+    description = Description(export, "stacked")
     description.place_columns()
-    description.place_items_apart()
     description.place_values(masks=True)
     lengths = export.snapshot.lengths
     is_even = bool((lengths == lengths[0]).all())
     if not is_even:
         export.hint("The episodes differ in length, so the arrays are pickled: np.load(path, allow_pickle=True).")
     with _Archive(path, _comment(description)) as archive:
-        for name, column in export.columns.items():
-            placed = description.columns[name]
-            if column.is_ragged:
-                counts, items = counts_and_items(export.joined(name, final=True), column)
-                parts = np.split(counts, np.cumsum(lengths + column.final)[:-1])
-                archive.add(placed.keys[0], np.stack(parts) if is_even else np.fromiter(parts, object))
-                archive.stream(
-                    placed.items[placed.keys[0]], (int(counts.sum()), *column.item.shape), column.dtype, items
-                )
-            elif is_even:
-                shape = (len(store), int(lengths[0]) + column.final, *column.shape)
-                archive.stream(placed.keys[0], shape, column.dtype, export.joined(name, final=True))
-            else:
-                rows = (np.concatenate(list(export.blocks(episode[name]))) for episode in store)
-                archive.add(placed.keys[0], np.fromiter(map(_with_plain_text, rows), object))
-            if placed.history and column.is_ragged:
-                archive.add_ragged(placed.history, export.histories(name), placed, column)
-            elif placed.history:
-                shape = (len(store), column.history, *column.shape)
-                archive.stream(placed.history, shape, column.dtype, export.histories(name))
-        for name, placed in description.values.items():
-            values, present = export.filled_values(name)
-            archive.add(placed.keys[0], _with_plain_text(values))
-            if placed.present:
-                archive.add(placed.present, present)
+        for name, placed in description.columns.items():
+            key, counts = placed.keys[0], lengths + placed.final
+            if not is_even:
+                archive.cuts[key] = np.cumsum(counts)[:-1]
+            axes = (len(counts), int(counts[0])) if is_even else (int(counts.sum()),)
+            description.put_rows(archive.put, name, key, axes, export.joined(name, final=True))
+        description.put_histories_and_values(archive.put)
 
 
 def _leave_out_pictures(export: Export) -> None:
@@ -115,21 +87,21 @@ class _Archive(zipfile.ZipFile):
     def __init__(self, path: Path, comment: bytes) -> None:
         super().__init__(path, "x", zipfile.ZIP_DEFLATED)
         self.comment = comment
+        self.cuts: dict[str, NDArray[Any]] = {}  # for the arrays that are pickled in pieces, where those meet
 
     def add(self, key: str, array: NDArray[Any]) -> None:
         with self.open(f"{key}.npy", "w", force_zip64=True) as member:
             np.save(member, array)
 
-    def add_ragged(self, key: str, blocks: Iterable[NDArray[Any]], placed: Placed, column: Column) -> None:
-        counts, items = counts_and_items(blocks, column)
-        self.add(key, counts)
-        self.stream(placed.items[key], (int(counts.sum()), *column.item.shape), column.dtype, items)
-
-    def stream(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any], blocks: Iterable[NDArray[Any]]) -> None:
-        if dtype.hasobject:  # the longest string decides the dtype
+    def put(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any], blocks: Iterable[NDArray[Any]]) -> None:
+        if key in self.cuts:
+            pieces = np.split(np.concatenate(list(blocks)), self.cuts[key])
+            self.add(key, np.fromiter(map(_with_plain_text, pieces), object))
+        elif dtype.hasobject:  # the longest string decides the dtype
             self.add(key, _with_plain_text(np.concatenate(list(blocks))).reshape(shape))
-            return
-        with self.open(f"{key}.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(member, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-            for block in blocks:
-                member.write(block.tobytes())
+        else:
+            with self.open(f"{key}.npy", "w", force_zip64=True) as member:
+                header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for block in blocks:
+                    member.write(block.tobytes())

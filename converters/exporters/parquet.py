@@ -22,8 +22,7 @@ _EPISODE = "_episode"
 
 
 def write(export: Export, path: Path) -> None:
-    description, store = Description(export, "table"), export.store
-    description.reserve([_EPISODE, STEP])
+    description, store = Description(export, "table", [_EPISODE, STEP]), export.store
     description.place_columns(final_apart=True)
     description.place_values()
     lengths = export.snapshot.lengths

@@ -1,11 +1,11 @@
 """Files that `rolloutstore export` wrote. Each says which of its arrays are what, so nothing is guessed."""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rolloutstore.format.manifest_document import ALIGNMENTS
@@ -31,8 +31,7 @@ STEPS_GROUP, ENDS, STEP = "data", "meta/episode_ends", "_step"
 _Arrays = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(msgspec.Struct):
     """Where a column or per-episode value lies in an export."""
 
     keys: list[str]  # the arrays that hold an episode's rows, in order
@@ -42,14 +41,19 @@ class Placed:
     history: str | None = None
     present: str | None = None  # the flags that say which episodes have this value
     filler: bool = False  # whether the format needed a last row that the store lacked
-    items: dict[str, str] = field(default_factory=dict)  # for each array that only counts rows' items, where those are
+    items: dict[str, str] = {}  # for each array that only counts rows' items, where those are
 
 
-@dataclass(frozen=True)
-class _Contents:
+class Described(msgspec.Struct):
+    """What an export says of itself, as JSON."""
+
+    version: int
+    layout: str
+    alignment: str | None
+    attrs: dict[str, Any]
     columns: dict[str, Placed]
     values: dict[str, Placed]
-    others: list[str]
+    others: list[str]  # keys of the format's own, which hold nothing of the store
 
 
 class _Items:
@@ -68,10 +72,6 @@ class _Items:
         )
 
 
-class _ChangedError(ValueError):
-    """The file is not as it describes itself: other tools keep the description when they edit it."""
-
-
 def recognises(content: Any) -> bool:
     """A file that has changed since it was exported is read like any other."""
     if not (isinstance(content, dict) and isinstance(content.get(EXPORT_KEY), Attribute)):
@@ -80,7 +80,7 @@ def recognises(content: Any) -> bool:
         _described_episodes(content)
     except FileError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         return False
     return True
 
@@ -92,24 +92,22 @@ def episodes(content: dict[str, Any], reading: Reading) -> list[SourceEpisode]:
 
 def _described_episodes(content: dict[str, Any]) -> list[SourceEpisode]:
     tree = dict(content)
-    described = json.loads(tree.pop(EXPORT_KEY).value)
-    _require(described["version"] == VERSION and described["alignment"] in (None, *ALIGNMENTS))
-    _require(isinstance(described["attrs"], dict))
-    columns, values = ({n: Placed(**p) for n, p in described[kind].items()} for kind in ("columns", "values"))
-    contents = _Contents(columns, values, described["others"])
-    arrays = tree if described["layout"] == "groups" else _arrays(tree)
-    items = {key: _Items(arrays.pop(own)) for placed in columns.values() for key, own in placed.items.items()}
-    found = [_episode(part, contents, items) for part in _LAYOUTS[described["layout"]](arrays, contents)]
+    described = msgspec.convert(json.loads(tree.pop(EXPORT_KEY).value), Described)
+    _require(described.version == VERSION and described.alignment in (None, *ALIGNMENTS))
+    arrays = tree if described.layout == "groups" else _arrays(tree)
+    placed = described.columns.values()
+    items = {key: _Items(arrays.pop(own)) for each in placed for key, own in each.items.items()}
+    found = [_episode(part, described, items) for part in _by_episode(arrays, described)]
     _require(all(own.used == len(own.array) for own in items.values()))
     for position, episode in enumerate(found):
-        episode.alignment = described["alignment"]
-        episode.label = "" if described["layout"] == "episode" else str(position)
+        episode.label = "" if described.layout == "episode" else str(position)
     return found
 
 
 def _require(condition: Any) -> None:
+    """The file may not be as it describes itself: other tools keep the description when they edit it."""
     if not condition:
-        raise _ChangedError
+        raise ValueError("The export has changed.")
 
 
 def _arrays(tree: dict[str, Any], prefix: str = "") -> _Arrays:
@@ -122,86 +120,67 @@ def _arrays(tree: dict[str, Any], prefix: str = "") -> _Arrays:
     return found
 
 
-def _ahead(tree: dict[str, Any]) -> _Arrays:
-    return {key: read_ahead(array) for key, array in _arrays(tree).items()}
-
-
 def _at(array: Any, position: int) -> Any:
     return item(array, position) if isinstance(array, LazyRows) else array[position]
 
 
-def _between(array: Any, start: int, stop: int) -> Any:
-    return span(array, start, stop) if isinstance(array, LazyRows) else array[start:stop]
+def _by_episode(arrays: _Arrays, described: Described) -> Iterable[_Arrays]:
+    if described.layout == "episode":
+        return [arrays]
+    if described.layout == "groups":
+        return (_arrays(arrays[f"episode_{position}"]) for position in range(len(arrays)))
+    split = {"stacked": _stacked, "flat": _flat, "table": _table}[described.layout]
+    return split({key: read_ahead(array) for key, array in arrays.items()}, described)
 
 
-def _one_episode(tree: dict[str, Any], contents: _Contents) -> Iterator[_Arrays]:
-    yield _arrays(tree)
-
-
-def _groups(tree: dict[str, Any], contents: _Contents) -> Iterator[_Arrays]:
-    return (_arrays(tree[f"episode_{position}"]) for position in range(len(tree)))
-
-
-def _stacked(tree: dict[str, Any], contents: _Contents) -> Iterator[_Arrays]:
-    arrays = _ahead(tree)
+def _stacked(arrays: _Arrays, described: Described) -> Iterator[_Arrays]:
     (count,) = set(map(len, arrays.values()))
     return ({key: _at(array, position) for key, array in arrays.items()} for position in range(count))
 
 
-def _flat(tree: dict[str, Any], contents: _Contents) -> Iterator[_Arrays]:
-    arrays = _ahead(tree)
+def _flat(arrays: _Arrays, described: Described) -> Iterator[_Arrays]:
     ends = whole(arrays.pop(ENDS)).tolist()
-    timed = {key for key in arrays if key in [placed.keys[0] for placed in contents.columns.values()]}
+    timed = {placed.keys[0] for placed in described.columns.values()}
     _require(all(len(array) == (ends[-1] if key in timed else len(ends)) for key, array in arrays.items()))
     for position, (start, stop) in enumerate(pairwise([0, *ends])):
         _require(start < stop)
-        yield {k: _between(a, start, stop) if k in timed else _at(a, position) for k, a in arrays.items()}
+        yield {k: span(a, start, stop) if k in timed else _at(a, position) for k, a in arrays.items()}
 
 
-def _table(tree: dict[str, Any], contents: _Contents) -> Iterator[_Arrays]:
-    arrays = _ahead(tree)
+def _table(arrays: _Arrays, described: Described) -> Iterator[_Arrays]:
     steps = arrays.pop(STEP)
     bounds = [*np.flatnonzero(steps == 0).tolist(), len(steps)]
     _require(bounds[0] == 0 and (steps == np.arange(len(steps)) - np.repeat(bounds[:-1], np.diff(bounds))).all())
-    timed = {placed.keys[0] for placed in contents.columns.values()}
-    finals = {placed.keys[-1] for placed in contents.columns.values()} - timed
+    timed = {placed.keys[0] for placed in described.columns.values()}
+    finals = {placed.keys[-1] for placed in described.columns.values()} - timed
     for start, stop in pairwise(bounds):
-        part = {
-            key: _between(array, start, stop) if key in timed else _at(array, stop - 1 if key in finals else start)
+        part: _Arrays = {
+            key: span(array, start, stop) if key in timed else _at(array, stop - 1 if key in finals else start)
             for key, array in arrays.items()
         }
-        for placed in contents.values.values():
+        for placed in described.values.values():
             if placed.shape:  # a list of one, or of none
                 part[placed.keys[0]] = next(iter(part[placed.keys[0]]), None)
         yield part
 
 
-_LAYOUTS: dict[str, Callable[[dict[str, Any], _Contents], Iterator[_Arrays]]] = {
-    "episode": _one_episode,
-    "groups": _groups,
-    "stacked": _stacked,
-    "flat": _flat,
-    "table": _table,
-}
-
-
-def _episode(part: _Arrays, contents: _Contents, items: dict[str, _Items]) -> SourceEpisode:
+def _episode(part: _Arrays, described: Described, items: dict[str, _Items]) -> SourceEpisode:
     def rows_of(key: str, placed: Placed) -> Array:
         return items[key].next_rows(part.pop(key)) if key in items else _rows(part.pop(key), placed)
 
-    episode, lengths = SourceEpisode(0, {}, is_exact=True), set()
-    for name, placed in contents.columns.items():
+    episode, lengths = SourceEpisode(0, {}, alignment=described.alignment, is_exact=True), set()
+    for name, placed in described.columns.items():
         rows = joined([rows_of(key, placed) for key in placed.keys])
         episode.values[name] = rows = span(rows, 0, len(rows) - placed.filler)
         lengths.add(len(rows) - placed.final)
         if placed.history:
             episode.history[name] = rows_of(placed.history, placed)
-    for name, placed in contents.values.items():
+    for name, placed in described.values.items():
         value = part.pop(placed.keys[0], None)
         if (placed.present is None or part.pop(placed.present)) and value is not None:
             episode.values[name] = Attribute(whole(_typed(value, placed)))
     (episode.length,) = lengths
-    _require(part.keys() <= set(contents.others))
+    _require(part.keys() <= set(described.others))
     return episode
 
 

@@ -12,7 +12,7 @@ from rolloutstore.errors import SourceError
 from rolloutstore.format.schema import Column
 from rolloutstore.ingest.rows import EncodedRows, RaggedRows, blaming
 
-from ..containers.pictures import image_rows
+from ..containers.pictures import decoded_rows, image_rows
 
 Read = Callable[[int], Any]  # gives a topic's message by its number
 _POINT_DTYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), 1))
@@ -77,20 +77,7 @@ def _demosaiced(mosaic: NDArray[Any], pattern: str) -> NDArray[Any]:
 
 def images(count: int, read: Read, place: str) -> EncodedRows:
     first = pixels_of(read(0))
-
-    def frames(start: int, stop: int) -> NDArray[Any]:
-        rows = np.empty((stop - start, *first.shape), first.dtype)
-        for row in range(start, stop):
-            with blaming(f"{place}, message {row}"):
-                pixels = pixels_of(read(row))
-                if (pixels.shape, pixels.dtype) != (first.shape, first.dtype):
-                    raise SourceError(
-                        f"it is {pixels.dtype} {pixels.shape}, and the first {first.dtype} {first.shape}."
-                    )
-            rows[row - start] = pixels
-        return rows
-
-    return EncodedRows((count, *first.shape), first.dtype, frames)
+    return decoded_rows(count, lambda row: pixels_of(read(row)), lambda row: f"{place}, message {row}", first)
 
 
 def compressed_images(count: int, read: Read, place: str) -> EncodedRows:
@@ -136,23 +123,24 @@ def _points_of(message: Any) -> dict[str, NDArray[Any]]:
 
 def clouds(count: int, read: Read, place: str) -> dict[str, RaggedRows]:
     """An empty cloud may have no fields."""
-    first = next(filter(None, (_points_of(read(row)) for row in range(count))), {})
+    items = _items_of(next(filter(None, (_points_of(read(row)) for row in range(count))), {}))
     points = max(own.width * own.height for own in map(read, (0, count // 2, count - 1)))
 
-    def field(name: str, usual: NDArray[Any]) -> RaggedRows:
+    def field(name: str, item: Column) -> RaggedRows:
         def row(at: int) -> NDArray[Any]:
             with blaming(f"{place}, message {at}"):
                 message = read(at)
                 found = _points_of(message)
                 if not message.width * message.height:
-                    return usual[:0]
-                if [(k, a.dtype, a.shape[1:]) for k, a in found.items()] != [
-                    (k, a.dtype, a.shape[1:]) for k, a in first.items()
-                ]:
+                    return np.zeros((0, *item.shape), item.dtype)
+                if _items_of(found) != items:
                     raise SourceError("its points have other fields than those of the first cloud.")
             return found[name]
 
-        item = Column(usual.dtype, usual.shape[1:])
         return RaggedRows(count, item, row, points * item.row_bytes)
 
-    return {name: field(name, usual) for name, usual in first.items()}
+    return {name: field(name, item) for name, item in items.items()}
+
+
+def _items_of(points: dict[str, NDArray[Any]]) -> dict[str, Column]:
+    return {name: Column(values.dtype, values.shape[1:]) for name, values in points.items()}

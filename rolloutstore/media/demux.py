@@ -1,8 +1,7 @@
 """Lists the packets of a video file, and finds out which frame each one is."""
 
 import io
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -14,10 +13,10 @@ import numpy as np
 from msgspec import structs
 
 from rolloutstore.indices import Indices
+from rolloutstore.media.blocks import has_several_headers
 from rolloutstore.media.colours import Reformatter
 from rolloutstore.media.decoder import MAX_DELAY, expect_delay, is_intra, new_context
 from rolloutstore.media.encoded import MediaError, library
-from rolloutstore.media.mp4 import has_several_headers
 from rolloutstore.media.track import Stream, Track, av_packet, keyframes_of, ranks
 from rolloutstore.media.video import VideoRows
 
@@ -30,7 +29,7 @@ _FRAMING_BYTES = 64  # a container's own, between the place that it reports and 
 class _Packets:
     """A file's packets from the first keyframe on. Their bytes stay in the file, where it has them in one piece."""
 
-    opener: Callable[[], BinaryIO]
+    source: Path | bytes
     offsets: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     held: dict[int, bytes] = field(default_factory=dict)
@@ -47,7 +46,7 @@ class _Packets:
     def read(self, packet: int) -> bytes:
         if packet in self.held:
             return self.held[packet]
-        with self.opener() as file:
+        with opened(self.source) as file:
             file.seek(self.offsets[packet])
             data = file.read(self.sizes[packet])
         if len(data) != self.sizes[packet]:
@@ -55,18 +54,21 @@ class _Packets:
         return data
 
 
-def open_video(source: str | os.PathLike[str] | bytes, track: int = 0) -> VideoRows:
+def open_video(source: Path | bytes, track: int = 0) -> VideoRows:
     """Every frame that a player shows, in that order. The last few files are remembered."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).absolute()
-        status = path.stat()
-        return _open_file(path, track, (status.st_size, status.st_mtime_ns, status.st_ino))
-    return _open(partial(io.BytesIO, bytes(source)), track)
+    if isinstance(source, bytes):
+        return _open(source, track)
+    status = source.stat()
+    return _open_file(source.absolute(), track, (status.st_size, status.st_mtime_ns, status.st_ino))
 
 
 @lru_cache(16)
 def _open_file(path: Path, track: int, version: object) -> VideoRows:
-    return _open(lambda: path.open("rb", buffering=0), track)
+    return _open(path, track)
+
+
+def opened(source: Path | bytes) -> BinaryIO:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb", buffering=0)
 
 
 @contextmanager
@@ -79,18 +81,28 @@ def demuxing(file: BinaryIO, track: int = 0, **options: str) -> Iterator[tuple[A
             if not container.streams.video or container.streams.video[track].codec_context is None:
                 raise MediaError("it holds no video that FFmpeg can decode")
             video = container.streams.video[track]
-            yield video, (packet for packet in container.demux(video) if packet.size)
+            yield video, _intact_packets(container.demux(video))
     except av.FFmpegError as error:
         raise MediaError(f"it is no whole mp4, mkv, webm or avi video ({error.strerror})") from None
 
 
-def _open(opener: Callable[[], BinaryIO], number: int) -> VideoRows:
+def _intact_packets(packets: Iterator[Any]) -> Iterator[Any]:
+    for number, packet in enumerate(packet for packet in packets if packet.size):
+        if packet.is_corrupt:
+            raise MediaError(f"the video is cut off or damaged after {number} frames")
+        yield packet
+
+
+def rate_of(video: Any) -> Fraction | None:
+    rate = video.average_rate or video.guessed_rate
+    return Fraction(rate.numerator, rate.denominator) if rate else None
+
+
+def _open(source: Path | bytes, number: int) -> VideoRows:
     stamps: list[float] = []
-    packets, keys, is_shown, is_delayed = _Packets(opener), [], [], False
-    with opener() as file, opener() as second, demuxing(file, number) as (video, found):
+    packets, keys, is_shown, is_delayed = _Packets(source), [], [], False
+    with opened(source) as file, opened(source) as second, demuxing(file, number) as (video, found):
         for packet in found:
-            if packet.is_corrupt:
-                raise MediaError(f"the video is cut off or damaged after {len(stamps)} frames")
             if not hasattr(packet, "has_sidedata"):  # before PyAV 16
                 if not stamps and has_several_headers(second):
                     raise MediaError("the video's encoder settings change midway. Encode it again with ffmpeg")
@@ -105,8 +117,7 @@ def _open(opener: Callable[[], BinaryIO], number: int) -> VideoRows:
                 is_delayed |= packet.pts != packet.dts
         if not any(is_shown):
             raise MediaError("the video has no frames")
-        stream, rate = Stream.of(video.codec_context), video.average_rate or video.guessed_rate
-        fps = Fraction(rate.numerator, rate.denominator) if rate else None
+        stream, fps = Stream.of(video.codec_context), rate_of(video)
         times, shown = np.array(stamps) * float(video.time_base), np.array(is_shown)
         container = video.container.format.name
         may_reorder = video.codec_context.has_b_frames or (container, stream.format) == ("avi", "h264")

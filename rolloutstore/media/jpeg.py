@@ -3,10 +3,9 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ def encode_jpeg(frame: Pixels, quality: int = DEFAULT_QUALITY) -> bytes:
 
 
 class JpegRows(EncodedRows):
-    """`read(start, stop)` gives the files' bytes, which may be padded with zeros."""
+    """`read(row)` gives a file's bytes, which may be padded with zeros."""
 
     codec = "jpeg"
     _checking: tuple[int, Blame] | None = None
@@ -42,32 +41,25 @@ class JpegRows(EncodedRows):
     def __init__(
         self,
         count: int,
-        read: Callable[[int, int], Sequence[Any]],
-        *,
-        loose: bool = False,
+        read: Callable[[int], bytes],
         row_shape: tuple[int, ...] | None = None,
         settings: Settings | None = None,
+        is_loose: bool = False,
     ) -> None:
-        super().__init__(count, row_shape or _shape_of(bytes(read(0, 1)[0]), 0), settings or {})
-        self._read, self.is_loose = read, loose
+        super().__init__(count, row_shape or _shape_of(read(0), 0), settings or {})
+        self._read, self.is_loose = read, is_loose
 
     @property
     def frame_bytes(self) -> int:
         return sum(map(len, self.files(len(self) // 2, len(self) // 2 + 1)))
 
     def taken(self, rows: Indices) -> "JpegRows":
-        def read(start: int, stop: int) -> list[Any]:
-            return [self._read(row, row + 1)[0] for row in (rows[start:stop] + self._first).tolist()]
-
-        return JpegRows(len(rows), read, loose=self.is_loose, row_shape=self.shape[1:], settings=self.settings)
+        own = rows + self._first
+        return JpegRows(len(own), lambda row: self._read(own.item(row)), self.shape[1:], self.settings, self.is_loose)
 
     def files(self, start: int, stop: int) -> list[bytes]:
         """Without padding. Each is whole, and has the rows' shape."""
-        start, stop, _ = slice(start, stop).indices(len(self))
-        found = self._read(self._first + start, self._first + stop) if start < stop else []
-        if len(found) != max(0, stop - start):
-            raise MediaError(f"it has {len(found)} of the frames from {start} up to {stop}")
-        return [self._checked(bytes(data), row) for row, data in enumerate(found, self._first + start)]
+        return [self._whole_file(self._first + row) for row in range(len(self))[start:stop]]
 
     def batches(self) -> Iterator[list[bytes]]:
         """All the files, a few at a time."""
@@ -77,8 +69,18 @@ class JpegRows(EncodedRows):
 
     def decode(self, rows: Indices) -> Iterator[tuple[int, Pixels]]:
         buffer = np.empty(self.shape[1:], np.uint8)
-        for place, (row, data) in enumerate(self._numbered_files(rows)):
-            yield place, self._decode_into(buffer, data, row)
+        for place, row in enumerate((rows + self._first).tolist()):
+            yield place, self._decode_into(buffer, self._whole_file(row), row)
+
+    def groups(self, rows: Indices, with_passing: bool) -> Iterator[FrameGroup]:
+        """As VideoRows.groups. These files were checked as they were stored, so no header is parsed twice."""
+        group = FrameGroup(len(rows), math.prod(self.shape[1:]))
+        for row in (rows + self._first).tolist():
+            if group.is_full:
+                yield group
+                group.rows.clear()
+            self._decode_into(group.add(row - self._first), self._read(row), row)
+        yield group
 
     def checked(self, threads: int, blame: Blame) -> "JpegRows":
         """Other threads decode the files while they are copied, so each is read once."""
@@ -105,14 +107,8 @@ class JpegRows(EncodedRows):
             raise MediaError(f"frame {row} has another shape than the others, {self.shape[1:]}")
         return frame
 
-    def _numbered_files(self, rows: Indices) -> Iterator[tuple[int, bytes]]:
-        breaks = (np.diff(rows, prepend=-2) != 1) | (np.arange(len(rows)) % _FILES_AT_ONCE == 0)
-        for start, stop in pairwise([*np.flatnonzero(breaks).tolist(), len(rows)]):
-            first = int(rows[start])
-            yield from enumerate(self.files(first, first + stop - start), self._first + first)
-
-    def _checked(self, data: bytes, row: int) -> bytes:
-        shape = _shape_of(data, row)
+    def _whole_file(self, row: int) -> bytes:
+        shape = _shape_of(data := self._read(row), row)
         if shape[:2] != self.shape[1:3] or (self.is_grey and len(shape) == 3):
             raise MediaError(f"frame {row} has the shape {shape}, and the others {self.shape[1:]}")
         if data.endswith(_END):
@@ -122,27 +118,6 @@ class JpegRows(EncodedRows):
         if end < data.rfind(b"\xff\xda"):
             raise MediaError(f"the JPEG of frame {row} is cut off")
         return data if data[end + 2 :].strip(b"\0") else data[: end + 2]
-
-
-class StoredJpegRows(JpegRows):
-    """Files that were checked as they were stored, so that decoding them need not parse each header twice."""
-
-    def __init__(self, count: int, read: Callable[[int], bytes], shape: tuple[int, ...], settings: Settings) -> None:
-        super().__init__(count, lambda *span: list(map(read, range(*span))), row_shape=shape, settings=settings)
-        self._read_one = read
-
-    def _numbered_files(self, rows: Indices) -> Iterator[tuple[int, bytes]]:
-        return ((row, self._read_one(row)) for row in (rows + self._first).tolist())
-
-    def groups(self, rows: Indices, with_passing: bool) -> Iterator[FrameGroup]:
-        """As VideoRows.groups. No other frame passes through a JPEG decoder."""
-        group = FrameGroup(len(rows), math.prod(self.shape[1:]))
-        for row, data in self._numbered_files(rows):
-            if group.is_full:
-                yield group
-                group.rows.clear()
-            self._decode_into(group.add(row - self._first), data, row)
-        yield group
 
 
 def _shape_of(data: bytes, row: int) -> tuple[int, ...]:

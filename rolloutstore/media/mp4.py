@@ -1,11 +1,10 @@
 """Copies the packets of frames into a plain mp4 file. Nothing is decoded."""
 
 import io
-import re
 import struct
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from rolloutstore.media.video import VideoRows
 
 DEFAULT_FPS = 30
 _FOURCC = {"av1": b"AV01", "h264": b"H264", "mjpeg": b"MJPG", "mpeg4": b"FMP4", "vp9": b"VP90"}
-# A track's list of headers: its version, their number, and the first one's size and format.
-_HEADERS = re.compile(rb"stsd\0{4}(.{4}).{4}(?:avc[13]|hvc1|hev1|av01|vp09|mp4v)", re.DOTALL)
 
 
 class _Run(NamedTuple):
@@ -54,9 +51,9 @@ class Mp4Writer:
         return rows.stream == self.stream and (overlaps or rows.track.stands_alone(start))
 
     def append(self, rows: VideoRows) -> int:
-        """Returns the file's number for the first of the frames."""
+        """Returns the number at which a player shows the first of the frames."""
         first = int(self.copy(rows)[0])
-        return self.positions[first]
+        return self.positions[first] - self.leading
 
     def copy(self, rows: VideoRows) -> Indices:
         """Returns the file's packet for each frame."""
@@ -91,10 +88,10 @@ class Mp4Writer:
         """The frames of an open GOP that come before the file's first keyframe, and so cannot be decoded."""
         return self.positions[0]
 
-    def finish(self, hidden: int = 0) -> None:
-        """The first `hidden` frames are put before time zero, where no player shows them."""
+    def finish(self) -> None:
+        """The leading frames are put before time zero, where no player shows them."""
         assert self.stream is not None
-        av, tick = library("av"), 1 / self.fps
+        av, tick, hidden = library("av"), 1 / self.fps, self.leading
         delay = max(number - position for number, position in enumerate(self.positions))
         with self._scratch.open("rb") as packets, self._path.open("wb") as file, av.open(file, "w", "mp4") as mp4:
             video = _add_stream(mp4, self.stream)
@@ -123,18 +120,3 @@ def _add_stream(container: Any, stream: Stream) -> Any:
         video = container.add_stream_from_template(template.streams.video[0], opaque=True)
     stream.describe_to(video.codec_context)
     return video
-
-
-def has_several_headers(file: BinaryIO) -> bool:
-    """Whether it is an mp4 file that joins clips of different settings."""
-    start = 0
-    while file.seek(start) == start and len(head := file.read(16)) == 16 and head[4:8].isalnum():
-        size, kind, large_size = struct.unpack(">I4sQ", head)
-        size = large_size if size == 1 else size
-        if not 8 <= size <= file.seek(0, io.SEEK_END) - start:
-            break
-        if kind == b"moov":
-            file.seek(start)
-            return any(int.from_bytes(count, "big") > 1 for count in _HEADERS.findall(file.read(size)))
-        start += size
-    return False

@@ -1,31 +1,25 @@
 """Videos whose packets a store cannot keep. FFmpeg plays them from the start, so any codec and its state work."""
 
-import io
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutstore.media.blocks import check_whole
 from rolloutstore.media.colours import Reformatter
-from rolloutstore.media.demux import demuxing
+from rolloutstore.media.demux import demuxing, opened, rate_of
 from rolloutstore.media.encoded import MediaError
 from rolloutstore.media.track import MP4_FORMATS
 
-_MATROSKA, _MATROSKA_SEGMENT = b"\x1aE\xdf\xa3", b"\x18S\x80g"
 _COVER_PICTURE = 0x400  # among a stream's dispositions
-
-
-class FirstPicture(NamedTuple):
-    shape: tuple[int, ...]
-    can_keep: bool  # whether a store, which decodes packets to upright 8-bit RGB, would show the same
+_UPRIGHT = False, 1, 1
 
 
 def tracks_of(source: Path | bytes) -> tuple[dict[int, str], bool]:
     """The title or number of each video track, and whether there is sound too."""
-    with _opened(source) as file, demuxing(file) as (first, _):
+    with opened(source) as file, demuxing(file) as (first, _):
         streams = first.container.streams
         shown = {at: each for at, each in enumerate(streams.video) if not int(each.disposition.value) & _COVER_PICTURE}
         titles = {at: each.metadata.get("title", "").lower() for at, each in shown.items()}
@@ -34,12 +28,13 @@ def tracks_of(source: Path | bytes) -> tuple[dict[int, str], bool]:
         return titles, bool(streams.audio)
 
 
-def first_picture(source: Path | bytes, track: int = 0) -> FirstPicture:
-    _check_whole(source)
+def first_picture(source: Path | bytes, track: int = 0) -> tuple[int, bool]:
+    """Its number of pixels, and whether a store, which decodes packets to upright 8-bit RGB, would show the same."""
+    with opened(source) as file:
+        check_whole(file)
     for video, frame in _frames(source, track):
         is_plain = _pixel_format(frame) == "rgb24" and _turn(frame) == _UPRIGHT
-        can_keep = is_plain and video.codec_context.codec.canonical_name in MP4_FORMATS
-        return FirstPicture((frame.height, frame.width), can_keep)
+        return frame.height * frame.width, is_plain and video.codec_context.codec.canonical_name in MP4_FORMATS
     raise MediaError("the video has no frames")
 
 
@@ -52,14 +47,12 @@ class PlayedVideo:
         sizes = set()
         for video, frame in _frames(source, track):
             if not times:
-                first = _pixels(frame)
-                rate = video.average_rate or video.guessed_rate
+                first, self.fps = _pixels(frame), rate_of(video)
             times.append(frame.time)
             sizes.add((frame.height, frame.width))
         if len(sizes) != 1:
             raise MediaError("the video's frames differ in size" if sizes else "the video has no frames")
         self.shape, self.dtype = (len(times), *first.shape), first.dtype
-        self.fps = Fraction(rate.numerator, rate.denominator) if rate else None
         self.times = np.arange(len(times)) / float(self.fps or 1) if None in times else np.sort(times)
         self._playing: Iterator[tuple[Any, Any]] = iter(())
         self._next_row = len(times)
@@ -81,51 +74,12 @@ class PlayedVideo:
         return out
 
 
-def _opened(source: Path | bytes) -> BinaryIO:
-    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
-
-
-def _check_whole(source: Path | bytes) -> None:
-    """FFmpeg plays a file that is cut off between two frames as a shorter one. Its outer blocks state their sizes."""
-    with _opened(source) as file:
-        size, end = file.seek(0, io.SEEK_END), 0
-        file.seek(0)
-        start = file.read(4)
-        block_bytes = {b"RIFF": _avi_block, _MATROSKA: _matroska_block}.get(start, _mp4_block)
-        while end + 8 <= size and file.seek(end) == end and (block := block_bytes(file.read(16))):
-            end += block
-    if end > size + 1:  # an AVI block may lack its byte of padding
-        raise MediaError(f"the video is cut off: it has {size:,} of {end:,} bytes")
-
-
-def _mp4_block(header: bytes) -> int:
-    """The bytes of the block that begins so, or 0 if it does not say. So for the next two."""
-    size = int.from_bytes(header[:4], "big")
-    return 0 if not header[4:8].isalnum() else int.from_bytes(header[8:16], "big") if size == 1 else size
-
-
-def _avi_block(header: bytes) -> int:
-    size = int.from_bytes(header[4:8], "little")
-    return 8 + size + size % 2 if header.startswith(b"RIFF") and 0 < size < 0xFFFFFFFF else 0
-
-
-def _matroska_block(header: bytes) -> int:
-    if not header.startswith((_MATROSKA, _MATROSKA_SEGMENT)):
-        return 0
-    width = 9 - header[4].bit_length()
-    unknown = (1 << 7 * width) - 1
-    size = int.from_bytes(header[4 : 4 + width], "big") & unknown
-    return 0 if size == unknown else 4 + width + size
-
-
 def _frames(source: Path | bytes, track: int) -> Iterator[tuple[Any, Any]]:
     """Each of PyAV's frames, with its stream."""
-    with _opened(source) as file, demuxing(file, track) as (video, packets):
+    with opened(source) as file, demuxing(file, track) as (video, packets):
         video.codec_context.thread_count = 1
         has_begun = False
         for number, packet in enumerate(packets):
-            if packet.is_corrupt:
-                raise MediaError(f"the video is cut off or damaged after {number} frames")
             has_begun |= packet.is_keyframe
             for frame in video.codec_context.decode(packet) if has_begun else ():
                 if frame.is_corrupt:
@@ -147,18 +101,8 @@ def _pixel_format(frame: Any) -> str:
     return "rgb48le" if is_deep else "rgb24"
 
 
-class _Turn(NamedTuple):
-    """What a player does to a frame, in this order."""
-
-    transpose: bool
-    flip_rows: bool
-    flip_columns: bool
-
-
-_UPRIGHT = _Turn(False, False, False)
-
-
-def _turn(frame: Any) -> _Turn:
+def _turn(frame: Any) -> tuple[bool, int, int]:
+    """What a player does to it: whether it transposes, and then the direction of the rows and of the columns."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return _UPRIGHT
@@ -166,7 +110,7 @@ def _turn(frame: Any) -> _Turn:
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     if a and b:
         raise MediaError("the video is to be shown at a slant. Encode it again with ffmpeg")
-    return _Turn(True, b < 0, c < 0) if b else _Turn(False, d < 0, a < 0)
+    return bool(b), -1 if (b or d) < 0 else 1, -1 if (c if b else a) < 0 else 1
 
 
 def _pixels(frame: Any) -> NDArray[Any]:
@@ -179,6 +123,5 @@ def _pixels(frame: Any) -> NDArray[Any]:
         pixels = lines.reshape(frame.height, -1)[:, : frame.width].astype(np.uint16)
     else:
         pixels = Reformatter().pixels(frame, name)
-    turn = _turn(frame)
-    pixels = pixels.swapaxes(0, 1) if turn.transpose else pixels
-    return pixels[:: -1 if turn.flip_rows else 1, :: -1 if turn.flip_columns else 1]
+    transpose, rows, columns = _turn(frame)
+    return (pixels.swapaxes(0, 1) if transpose else pixels)[::rows, ::columns]

@@ -21,7 +21,7 @@ CUTS = [(0, 7), (7, 8), (8, 29), (29, 47), (47, 58), (58, COUNT)]
 
 def jpeg_rows(numbers, **options):
     files = [jpeg_bytes(frame) for frame in numbered(numbers)]
-    return JpegRows(len(files), lambda start, stop: files[start:stop], **options)
+    return JpegRows(len(files), files.__getitem__, **options)
 
 
 def write(path, rows, cuts=CUTS, commit_after=(), **options):

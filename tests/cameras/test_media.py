@@ -61,11 +61,11 @@ def test_clips_copied_to_mp4_play_at_the_frames_reported(name, tmp_path):
         placed.append((len(files) - 1, files[-1].append(rows.span(start, stop)), truth[start:stop]))
     assert len(files) == 1 or "open-gop" in name or name == "mpeg4.avi"
     for number, file in enumerate(files):
-        file.finish(file.leading)
+        file.finish()
         with av.open(str(tmp_path / f"{number}.mp4")) as video:
             shown = {frame.pts * frame.time_base * Fraction(2997, 100): frame for frame in video.decode()}
         for _, first, frames in (place for place in placed if place[0] == number):
-            got = [shown[first - file.leading + k].to_ndarray(format="rgb24", **ONE_THREAD) for k in range(len(frames))]
+            got = [shown[first + k].to_ndarray(format="rgb24", **ONE_THREAD) for k in range(len(frames))]
             assert np.array_equal(got, frames)
     assert not list(tmp_path.glob("*.packets"))
 
@@ -137,7 +137,7 @@ def test_encoded_video_has_the_frames_shape_and_colours(shape):
 
 def test_jpeg_is_what_pillow_reads_without_its_padding():
     files = [jpeg_bytes(frame, progressive=number % 2) for number, frame in enumerate(numbered(range(70)))]
-    rows = JpegRows(70, lambda start, stop: [np.frombuffer(f + bytes(9), np.uint8) for f in files[start:stop]])
+    rows = JpegRows(70, lambda row: files[row] + bytes(9))
     assert np.array_equal(rows[:], [from_jpeg(data) for data in files])
     assert rows.span(2, 9).span(1, 3).files(0, 2) == files[3:5]
     assert np.array_equal(rows.swapped()[:5], rows[:5][..., ::-1])
@@ -148,7 +148,7 @@ def test_jpeg_with_stray_bytes_reads_and_a_broken_or_unlike_one_is_named():
     good = jpeg_bytes(frame)
 
     def with_second(data):
-        return JpegRows(2, lambda start, stop: [good, data][start:stop])
+        return JpegRows(2, [good, data].__getitem__)
 
     assert np.array_equal(with_second(good[:-2] + b"\1" * 30 + good[-2:])[1:][0], from_jpeg(good))
     for data, words in [

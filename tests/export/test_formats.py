@@ -204,6 +204,12 @@ def test_what_cannot_be_written_is_refused_or_said(tmp_path, monkeypatch):
         rs.export(store, tmp_path / "out", format="minari")
 
 
+def test_nul_characters_in_history_are_refused_too(tmp_path):
+    store = write(tmp_path / "s", [({"obs": ["a"], "action": [1]}, {}, {"obs": np.array(["b\0"], object)})])
+    with pytest.raises(rs.SchemaError, match="'obs' has NUL"):
+        rs.export(store, tmp_path / "out", format="npz")
+
+
 def test_damage_met_halfway_leaves_nothing(tmp_path):
     write(tmp_path / "s", usual_episodes())
     store = write(tmp_path / "s", usual_episodes())

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from camera_data import ONE_THREAD
+from camera_data import ONE_THREAD, video_bytes
 from click.testing import CliRunner
 from PIL import Image
 from robots.robot_data import (
@@ -76,6 +76,16 @@ def test_frames_keep_their_actions_through_save_compaction_and_export(src, conve
         assert episode.meta == store[number].meta
     if codec == "JPEG":
         assert [cell["bytes"] for cell in found[0][0][CAMERA]] == images(wanted[0])
+
+
+@pytest.mark.parametrize("clock", [10, 45])
+def test_steps_that_skip_or_repeat_frames_keep_them_in_an_export(src, convert, tmp_path, clock):
+    (src / "cam.mp4").write_bytes(video_bytes("h264.mp4", start=0))
+    pd.DataFrame({"time": np.arange(230) / 100, "action": np.arange(230.0)}).to_csv(src / "log.csv", index=False)
+    store = convert(clock=clock, drop="all")
+    rs.export(store, tmp_path / "export", format="lerobot")
+    _, [(_, frames)] = read_export(tmp_path / "export", "observation.image")
+    np.testing.assert_array_equal(frames, store[0]["obs"][:])
 
 
 def test_the_tables_and_statistics(src, convert, tmp_path):

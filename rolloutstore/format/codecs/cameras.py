@@ -28,7 +28,7 @@ from rolloutstore.media.decoder import chains
 from rolloutstore.media.demux import demuxing
 from rolloutstore.media.encode import DEFAULT_CRF, VideoEncoder
 from rolloutstore.media.encoded import EncodedRows, MediaError, Settings, library
-from rolloutstore.media.jpeg import DEFAULT_QUALITY, JpegRows, StoredJpegRows, encode_jpeg
+from rolloutstore.media.jpeg import DEFAULT_QUALITY, JpegRows, encode_jpeg
 from rolloutstore.media.mp4 import Mp4Writer
 from rolloutstore.media.track import MP4_FORMATS, Stream, Track
 from rolloutstore.media.video import VideoRows
@@ -160,7 +160,7 @@ def _numbers(table: pa.Table, name: str, below: int, least: int = 0) -> NDArray[
 
 
 class _FrameStorage(Storage):
-    _frames: StoredJpegRows | VideoRows
+    _frames: JpegRows | VideoRows
     _packets: _PacketIndex
 
     def encoded(self, start: int, stop: int) -> EncodedRows:
@@ -216,7 +216,7 @@ class _JpegStorage(_FrameStorage):
         super().__init__(column, rows)
         if len(packets.sizes) != rows:
             raise BadFileError("it has too few or too many frames")
-        self._packets, self._frames = packets, StoredJpegRows(rows, packets.read, column.shape, location.settings)
+        self._packets, self._frames = packets, JpegRows(rows, packets.read, column.shape, location.settings)
 
 
 class _VideoStorage(_FrameStorage):
@@ -374,7 +374,7 @@ class _VideoWriter(ColumnWriter):
     def finish(self) -> Written:
         self._end_clip()
         mp4, path = self._mp4, self._folder / VIDEO.file
-        mp4.finish(mp4.leading)
+        mp4.finish()
         platform.sync(path)
         # The index is of what the file really holds: muxing may reframe the packets and their header.
         with path.open("rb") as file, demuxing(file, ignore_editlist="1") as (video, found):
