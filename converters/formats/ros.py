@@ -30,7 +30,10 @@ _IMAGES = {
 }
 _CLOUD, _JOINTS = "sensor_msgs/msg/PointCloud2", "sensor_msgs/msg/JointState"
 _TRANSFORMS = ("tf2_msgs/msg/TFMessage", "tf/msg/tfMessage")
-_JOINT_FIELDS = ("position", "velocity", "effort")
+_TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
+_STATE_FIELDS = ("position", "velocity", "effort")
+# What a trajectory's points call each field.
+_JOINT_FIELDS = {"position": "positions", "velocity": "velocities", "acceleration": "accelerations", "effort": "effort"}
 _WITHOUT_A_RATE = ("rosout", "rosout_agg", "parameter_events", "diagnostics", "diagnostics_agg", "tf_static")
 
 
@@ -55,6 +58,16 @@ class _Gathered:
             self.columns[key].add(len(self.received), value)
         self.received.append(received)
         self.stamps.append(0 if header is None else header.stamp.sec * 10**9 + header.stamp.nanosec)
+
+    def sorted_joints(self, names: list[str], fields: dict[str, NDArray[Any]]) -> Leaves:
+        self.joints |= dict.fromkeys(names)
+        order, found = sorted(range(len(names)), key=names.__getitem__), Leaves()
+        for key, values in fields.items():
+            if len(values) == len(order):
+                found[key] = values[order]
+            elif len(values):  # whose they are is unknown
+                found[f"unnamed_{key}"] = values
+        return found | {"name": "".join(f"{name}\n" for name in sorted(names))}
 
     def stream(self, name: str) -> Stream:
         """A stamp of 0 is none, and so is one that never moves."""
@@ -130,9 +143,13 @@ class _Scan:
             gathered(name).add(message.received, header, {})
             gathered(name).places.extend((len(self._files) - 1, *message.place))
         elif decoder.type == _JOINTS and content.name:
-            gathered(name).add(message.received, header, _sorted_joints(content))
-            gathered(name).joints |= dict.fromkeys(content.name)
-        elif decoder.type != _JOINTS or any(len(getattr(content, key)) for key in _JOINT_FIELDS):
+            fields = {key: getattr(content, key) for key in _STATE_FIELDS}
+            gathered(name).add(message.received, header, gathered(name).sorted_joints(content.name, fields))
+        elif decoder.type == _TRAJECTORY and content.joint_names and content.points:
+            fields = {key: getattr(content.points[-1], own) for key, own in _JOINT_FIELDS.items()}
+            goal = gathered(name).sorted_joints(content.joint_names, fields)
+            gathered(name).add(message.received, header, goal | decoder.leaves(content))
+        elif decoder.type != _JOINTS or any(len(getattr(content, key)) for key in _STATE_FIELDS):
             gathered(name).add(message.received, header, decoder.leaves(content))
 
     def _finish(self, name: str, gathered: _Gathered, path: Path) -> None:
@@ -143,7 +160,7 @@ class _Scan:
         try:
             if gathered.places:
                 columns = self._large_columns(gathered, f"{path}, {gathered.topic.name}") | columns
-            elif gathered.decoder.type == _JOINTS and "name" in columns:
+            elif gathered.joints:
                 joints, columns, stream = _by_joint(columns, stream)
                 named, published = [f"{name}/{key}" for key in columns if key in _JOINT_FIELDS], list(gathered.joints)
                 self.names |= dict.fromkeys(named, joints)
@@ -173,24 +190,14 @@ def _name_of(topic: Topic) -> str:
     return topic.name.strip("/") or "topic"
 
 
-def _sorted_joints(message: Any) -> Leaves:
-    order, found = sorted(range(len(message.name)), key=message.name.__getitem__), Leaves()
-    for key in _JOINT_FIELDS:
-        if len(values := getattr(message, key)) == len(order):
-            found[key] = values[order]
-        elif len(values):  # whose they are is unknown
-            found[f"unnamed_{key}"] = values
-    return found | {"name": "\n".join(sorted(message.name))}
-
-
 def _by_joint(columns: Values, stream: Stream) -> tuple[list[str], Values, Stream]:
     """A message may list only some joints or fields. The others keep their latest values, and are NaN before any.
 
     Several publishers do not start at once, so the stream begins when all that start within a second have.
     """
     listed = columns.pop("name").tolist()
-    joints = sorted({joint for text in set(listed) for joint in text.split("\n")})
-    places = {text: np.searchsorted(joints, text.split("\n")) for text in set(listed)}
+    joints = sorted({joint for text in set(listed) for joint in text.splitlines()})
+    places = {text: np.searchsorted(joints, text.splitlines()) for text in set(listed)}
     order = np.argsort(stream.times, kind="stable")
     for key in (key for key in _JOINT_FIELDS if key in columns):
         if len(places) == 1 and not isinstance(columns[key], RaggedRows):
@@ -199,11 +206,13 @@ def _by_joint(columns: Values, stream: Stream) -> tuple[list[str], Values, Strea
         given = whole(columns[key])
         for at in order.tolist():
             if len(given[at]):
+                if not listed[at]:
+                    raise SourceError("some of its messages name their joints, and others do not")
                 latest[places[listed[at]]] = given[at]
             filled[at] = latest
         columns[key] = filled
     firsts = dict(zip([listed[at] for at in order[::-1]], stream.times[order[::-1]], strict=True))
-    starts = [min(time for text, time in firsts.items() if joint in text.split("\n")) for joint in joints]
+    starts = [min(time for text, time in firsts.items() if joint in text.splitlines()) for joint in joints]
     rows = np.flatnonzero(stream.times >= max(start for start in starts if start < min(starts) + 1))
     if len(rows) < len(listed) and stream.received is not None:
         received = stream.received[rows]

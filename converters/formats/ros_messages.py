@@ -99,9 +99,8 @@ class Decoder:
         return found
 
 
-@lru_cache(maxsize=256)  # a type's code is generated, which takes longer than reading a short bag
-def _decoder(type_name: str, encoding: str, definition: str, is_idl: bool) -> Decoder:
-    return Decoder(type_name, encoding, definition, is_idl)
+# A type's code is generated, which takes longer than reading a short bag.
+_decoder = lru_cache(maxsize=256)(Decoder)
 
 
 def decoder_of(topic: Topic) -> Decoder:

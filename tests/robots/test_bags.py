@@ -531,6 +531,12 @@ def test_a_long_topic_passes_through_a_file(src):
 ARM = ["shoulder", "elbow", "gripper"]
 
 
+def add_trajectory(ros, time, positions):
+    rest = (*[np.zeros(0)] * 3, ros.new("builtin_interfaces/Duration", 1, 0))
+    points = [ros.new("trajectory_msgs/JointTrajectoryPoint", np.float64(own), *rest) for own in positions]
+    ros.add("/cmd", time, "trajectory_msgs/JointTrajectory", ros.header(time), ARM, points)
+
+
 def write_arm(path, command_type):
     """Joint `i` is at ten times `i` plus the time, and so is its command."""
     ros = Ros()
@@ -540,6 +546,8 @@ def write_arm(path, command_type):
         targets = time - EPOCH + np.arange(3) * 10.0
         if command_type == "JointState":
             ros.add_joints("/cmd", time, time, ARM, targets)
+        elif command_type == "JointTrajectory":
+            add_trajectory(ros, time, [targets])
         else:
             ros.add("/cmd", time, "std_msgs/Float64MultiArray", ros.new("std_msgs/MultiArrayLayout", [], 0), targets)
     path.mkdir()
@@ -569,11 +577,33 @@ def test_a_command_without_names_is_not_made_relative_to_sorted_joints(src):
     assert np.abs(served).max() < 0.011
 
 
-def test_named_commands_are_relative_to_their_own_joints(src):
-    write_arm(src / "bags", "JointState")
+@pytest.mark.parametrize("command_type", ["JointState", "JointTrajectory"])
+def test_named_commands_are_relative_to_their_own_joints(src, command_type):
+    write_arm(src / "bags", command_type)
     store = converted(src)
     field = rs.Relative("cmd/position", to="joint_states/position")
     assert np.abs(rs.Windows(store, fields={"action": field})[:]["action"]).max() < 0.011
     store = store.set_attrs(names={**store.attrs["names"], "cmd/position": ARM})
     with pytest.raises(rs.ArgumentError, match="would subtract"):
         rs.Windows(store, fields={"action": field})
+
+
+def test_a_trajectory_gives_its_goal_whatever_its_number_of_points(src):
+    for number, counts in enumerate(([1] * 8, [1, 3, 1, 0, 2, 1, 1, 1])):
+        ros = Ros()
+        for step, count in enumerate(counts):
+            add_trajectory(ros, EPOCH + 60 * number + step / 10, [[step, at, 9] for at in range(count)])
+        ros.write(src / f"demo_{number}")
+    store = converted(src)
+    assert store.attrs["names"] == {"cmd/position": ["elbow", "gripper", "shoulder"]}
+    assert store[0]["cmd/position"][:].tolist() == [[0, 9, step] for step in range(8)]
+    assert store[1]["cmd/position"][:5].tolist() == [[0, 9, 0], [2, 9, 1], [0, 9, 2], [0, 9, 2], [1, 9, 4]]
+    assert list(map(len, store[1]["cmd/points/positions"][:5])) == [1, 3, 1, 0, 2]
+
+
+def test_joints_without_names_among_named_ones(src):
+    ros = Ros()
+    for step, time in enumerate(ticks(10, 1, EPOCH)):
+        ros.add_joints("/joint_states", time, time, [] if step == 4 else ["a"], [step])
+    ros.write(src / "demo")
+    refusal(src, "joint_states", "name their joints")
