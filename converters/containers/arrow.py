@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import ITEM_BYTES, STREAMED_RATIO, Budget, check_decoded_size
-from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute
-from rolloutstore.ingest.rows import BLOCK_BYTES, EncodedRows, from_file, row_bytes
+from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Unstorable
+from rolloutstore.ingest.rows import BLOCK_BYTES, EncodedRows, LazyRows, from_file, row_bytes
 
 from .pictures import image_rows, is_image
 
 _VALUE_BYTES = 16  # a number, and its copy as an array
+_MOST_IMAGES = 1024  # that are read at once
 
 
 def read_parquet(path: Path) -> dict[str, Any]:
@@ -37,8 +38,7 @@ def read_parquet(path: Path) -> dict[str, Any]:
         empty = _fixed(pa.nulls(0, field.type)) if _has_fixed_rows(field.type) else None
         if empty is not None and empty.ndim > 1:
             check_decoded_size(rows * row_bytes(empty), budget.stored, STREAMED_RATIO)
-            reader = _ColumnReader(file, field.name, empty)
-            tree[field.name] = from_file(path, (rows, *empty.shape[1:]), empty.dtype, reader)
+            tree[field.name] = _fixed_column(file, path, field.name, empty)
         elif (frames := image_column(streamed, path, field.name)) is not None:
             tree[field.name] = frames
         else:
@@ -107,6 +107,9 @@ def arrow_values(column: Any, budget: Budget) -> Any:
         return arrow_values(column.dictionary_decode(), budget)
     if pa.types.is_temporal(kind) and not pa.types.is_time(kind):
         return column.to_numpy(zero_copy_only=False)
+    if isinstance(kind, pa.FixedShapeTensorType) and not _has_fixed_rows(kind):
+        # pyarrow writes the order of the axes in one way, and reads it in another.
+        return Unstorable("its tensors are stored with their axes in another order; save them from a contiguous array")
     if pa.types.is_struct(kind):
         return {field.name: arrow_values(child, budget) for field, child in zip(kind, column.flatten(), strict=True)}
     if _has_fixed_rows(kind) and not column.null_count:
@@ -122,28 +125,37 @@ def arrow_values(column: Any, budget: Budget) -> Any:
     return column.to_pylist()
 
 
-class _ColumnReader:
-    """Decodes one column forwards, a few MB at a time."""
+class ForwardReader:
+    """Decodes some columns of a Parquet file a batch at a time, however large its row groups are."""
 
-    def __init__(self, file: Any, name: str, empty: NDArray[Any]) -> None:
-        self._file, self._name = file, name
+    def __init__(self, file: Any, names: list[str], batch_rows: int) -> None:
+        self._file, self._names, self._batch_rows = file, names, max(1, batch_rows)
+        self._starts = np.cumsum([0, *(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))])
         self._batches: Iterator[Any] | None = None
-        self._first, self._held = 0, empty
+        self._first, self._held = 0, pa.nulls(0)
 
-    def __call__(self, start: int, stop: int) -> NDArray[Any]:
-        if self._batches is None or start < self._first:
-            rows = max(1, BLOCK_BYTES // max(1, row_bytes(self._held)))
-            self._batches = self._file.iter_batches(rows, columns=[self._name], use_threads=False)
-            self._first, self._held = 0, self._held[:0]
-        parts = [self._held[start - self._first : stop - self._first]]
-        while self._first + len(self._held) < stop:
-            self._first += len(self._held)
-            self._held = _fixed(next(self._batches).column(self._name))
-            parts.append(self._held[max(0, start - self._first) : stop - self._first])
-        return np.concatenate(parts)
+    def batches(self, start: int, stop: int) -> list[Any]:
+        """Those rows. To go back, or to a later row group, it begins again at the start of a group."""
+        group, found = int(np.searchsorted(self._starts, start, "right")) - 1, []
+        if self._batches is None or start < self._first or self._starts[group] > self._first + len(self._held):
+            groups = range(group, self._file.num_row_groups)
+            self._batches = self._file.iter_batches(self._batch_rows, groups, self._names, use_threads=False)
+            self._first, self._held = int(self._starts[group]), pa.nulls(0)
+        while start < stop:
+            while start >= self._first + len(self._held):
+                self._first, self._held = self._first + len(self._held), next(self._batches)
+            found.append(self._held[start - self._first : stop - self._first])
+            start += len(found[-1])
+        return found
 
 
-_MOST_ROWS = 1024
+def _fixed_column(file: Any, path: Path, name: str, empty: NDArray[Any]) -> LazyRows:
+    reader = ForwardReader(file, [name], BLOCK_BYTES // max(1, row_bytes(empty)))
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return np.concatenate([_fixed(batch.column(name)) for batch in reader.batches(start, stop)])
+
+    return from_file(path, (file.metadata.num_rows, *empty.shape[1:]), empty.dtype, read)
 
 
 def streamed_parquet(path: Path, metadata: Any = None) -> Any:
@@ -162,39 +174,18 @@ def image_column(file: Any, path: Path, name: str, sample: int = 0) -> EncodedRo
         kind = kind.field("bytes").type
     if not rows or not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
         return None
-    cells = _Cells(file, name, f"{name}.bytes" if is_struct else name)
-    if not is_image(cells.get(sample) or b""):
-        return None
-    try:
-        return image_rows(rows, cells.data, lambda row: f"{path}, row {row} of {name!r}", sample=sample)
-    except SourceError:
-        return None  # it is read as bytes instead, and refused then unless `drop` names it
+    size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+    reader = ForwardReader(file, [name], min(_MOST_IMAGES, BLOCK_BYTES // 4 * rows // max(1, size)))
 
-
-class _Cells:
-    def __init__(self, file: Any, name: str, leaf: str) -> None:
-        self._file, self._name = file, name
-        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-        self._bounds = np.cumsum([0, *(group.num_rows for group in groups)])
-        index = next(at for at in range(file.metadata.num_columns) if file.schema.column(at).path == leaf)
-        size = sum(group.column(index).total_uncompressed_size for group in groups)
-        self._step = int(np.clip(BLOCK_BYTES // 4 * self._bounds[-1] // max(1, size), 1, _MOST_ROWS))
-        self._batches: Iterator[Any] = iter(())
-        self._group, self._first, self._held = -1, 0, pa.nulls(0)
-
-    def get(self, row: int) -> bytes | None:
-        group = int(np.searchsorted(self._bounds, row, "right")) - 1
-        if group != self._group or row < self._first:
-            self._batches = self._file.iter_batches(self._step, [group], [self._name], use_threads=False)
-            self._group, self._first, self._held = group, int(self._bounds[group]), pa.nulls(0)
-        while row >= self._first + len(self._held):
-            self._first += len(self._held)
-            cells = next(self._batches).column(0)
-            self._held = cells.field("bytes") if pa.types.is_struct(cells.type) else cells
-        data: bytes | None = self._held[row - self._first].as_py()
-        return data
-
-    def data(self, row: int) -> bytes:
-        if (data := self.get(row)) is None:
+    def data(row: int) -> bytes:
+        cell = reader.batches(row, row + 1)[0].column(name)[0].as_py()
+        if (found := cell["bytes"] if is_struct and cell else cell) is None:
             raise SourceError("it has no image.")
-        return data
+        return bytes(found)
+
+    try:
+        if is_image(data(sample)):
+            return image_rows(rows, data, lambda row: f"{path}, row {row} of {name!r}", sample=sample)
+    except SourceError:
+        pass  # it is read as bytes instead, and refused then unless `drop` names it
+    return None

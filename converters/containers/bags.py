@@ -27,9 +27,8 @@ PACKED = (".db3.zstd", ".mcap.zstd")
 SUFFIXES = (".bag", ".bag.active", ".db3", ".mcap", *PACKED)
 METADATA = "metadata.yaml"
 _ROS1, _MCAP, _SQLITE, _ZSTD = b"#ROSBAG V2.0\n", b"\x89MCAP0\r\n", b"SQLite format 3\0", b"\x28\xb5\x2f\xfd"
-Place = tuple[
-    int, int, int
-]  # a compressed chunk's offset or 0, where the message starts in that or in the file, its size
+# A compressed chunk's offset or 0, where the message starts in that or in the file, and its size.
+Place = tuple[int, int, int]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from rolloutstore.errors import SourceError, missing_extra
 from rolloutstore.ingest.limits import ITEM_BYTES, STREAMED_RATIO, Budget, check_decoded_size, check_depth
 from rolloutstore.ingest.protocol import Attribute, Unstorable
-from rolloutstore.ingest.rows import EncodedRows, LazyRows, by_chunks, from_file, row_bytes, whole
+from rolloutstore.ingest.rows import LazyRows, by_chunks, from_file, row_bytes, whole
 
 from .pictures import image_rows, is_image
 from .streams import read_at
@@ -41,7 +41,7 @@ def _says_bgr(attrs: Any, inherited: bool) -> bool:
 class _Walk:
     def __init__(self, h5py: Any, path: Path, file: Any) -> None:
         self._h5py, self._path, self._file = h5py, path, file
-        self._stored_bytes, self._decoded_bytes, self._visits = path.stat().st_size, 0, 0
+        self._budget, self._visits = Budget(path.stat().st_size, STREAMED_RATIO), 0
 
     def group(self, node: Any, depth: int, is_bgr: bool) -> dict[str, Any]:
         check_depth(depth)
@@ -50,12 +50,14 @@ class _Walk:
         tree: dict[str, Any] = {}
         for name in node:
             self._visits += 1
-            if self._visits > self._stored_bytes:
+            if self._visits > self._budget.stored:
                 raise SourceError("its groups link to each other more often than the file has bytes.")
             if isinstance(node.get(name, getlink=True), self._h5py.ExternalLink):
                 tree[name] = Unstorable("it is a link to another file")
             elif (child := node.get(name)) is None:
                 tree[name] = Unstorable("it is damaged, or a link to nothing")
+            elif child.id.fileno != self._file.id.fileno:  # a soft link may lead through such a link
+                tree[name] = Unstorable("it is a link to another file")
             elif isinstance(child, self._h5py.Group):
                 tree[name] = self.group(child, depth + 1, is_bgr)
             elif isinstance(child, self._h5py.Dataset):
@@ -71,25 +73,20 @@ class _Walk:
             return Unstorable("its data lies in other files")
         if node.shape is None:
             return None
-        self._decoded_bytes += node.nbytes
-        check_decoded_size(self._decoded_bytes, self._stored_bytes, STREAMED_RATIO)
+        self._budget.spend(node.nbytes)
+        # An open dataset holds a chunk cache, and there may be very many. So each read opens its own.
+        file, path, name = self._file, self._path, node.name
         if node.ndim == 1 and node.size and self._h5py.check_vlen_dtype(node.dtype) == np.uint8:
             with contextlib.suppress(SourceError):  # a bad first frame is refused later, unless `drop` names it
                 if is_image(node[0].tobytes()):
-                    return self._images(node.name, len(node))
+                    return image_rows(
+                        len(node), lambda row: file[name][row].tobytes(), lambda row: f"{path}, row {row} of {name!r}"
+                    )
         if not node.shape or node.dtype.hasobject:
-            check_decoded_size(max(node.nbytes, ITEM_BYTES * node.size), self._stored_bytes)
+            check_decoded_size(max(node.nbytes, ITEM_BYTES * node.size), self._budget.stored)
             return node[()]
-        file, name = self._file, node.name  # an open dataset holds a chunk cache, and there may be very many
-        dtype = np.dtype(node.dtype)
-        rows = from_file(
-            self._path, node.shape, dtype, lambda a, b: file[name][a:b], lambda i, a, b: file[name][i, a:b]
-        )
+        rows = from_file(path, node.shape, node.dtype, lambda a, b: file[name][a:b], lambda i, a, b: file[name][i, a:b])
         return by_chunks(rows, node.chunks[0]) if node.chunks else rows
-
-    def _images(self, name: str, count: int) -> EncodedRows:
-        file, path = self._file, self._path
-        return image_rows(count, lambda row: file[name][row].tobytes(), lambda row: f"{path}, row {row} of {name!r}")
 
 
 def read_matlab(path: Path) -> dict[str, Any]:

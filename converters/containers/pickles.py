@@ -2,9 +2,9 @@
 
 import io
 import math
-import struct
 import zipfile
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from uuid import UUID
@@ -20,6 +20,30 @@ from rolloutstore.ingest.protocol import Unstorable
 from .dataframes import Pandas
 from .inert import Call, InertUnpickler, Stored, raw_bytes
 from .streams import also_compressed, open_decompressed, read_exactly
+
+SUFFIXES = (*also_compressed(".pkl", ".pickle", ".pck", ".p", ".joblib", ".jbl", ".pt", ".pth"), ".pbz2", ".pklz")
+_BFLOAT16 = np.dtype("<u2", metadata={"bits of": "bfloat16"})
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+_BIG_ENDIAN = "it was saved on a big-endian machine. Load and save it again with torch."
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_DTYPES = {
+    "BoolStorage": "?",
+    "ByteStorage": "u1",
+    "CharStorage": "i1",
+    "ShortStorage": "<i2",
+    "IntStorage": "<i4",
+    "LongStorage": "<i8",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": "bfloat16",
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+    "ComplexFloatStorage": "<c8",
+    "ComplexDoubleStorage": "<c16",
+    "UntypedStorage": "u1",
+    "uint16": "<u2",
+    "uint32": "<u4",
+    "uint64": "<u8",
+}
 
 
 def read(path: Path) -> Any:
@@ -46,7 +70,7 @@ def _dumps(file: io.BufferedReader, budget: Budget) -> Any:
         if state.get("numpy_array_alignment_bytes") is not None:
             read_exactly(file, read_exactly(file, 1)[0])
         budget.spend(math.prod(shape) * dtype.itemsize)
-        array = np.frombuffer(read_exactly(file, math.prod(shape) * dtype.itemsize), dtype)
+        array = with_bfloat16_widened(np.frombuffer(read_exactly(file, math.prod(shape) * dtype.itemsize), dtype))
         return array.reshape(shape, order="F" if _text(state["order"]) == "F" else "C")
 
     dumps = []
@@ -64,20 +88,14 @@ def _torch_archive(path: Path, budget: Budget) -> Any:
         if folder is None:
             raise SourceError("it is a zip archive but not a torch file. Name it .zip, or .npz if it is one.")
         if folder + "byteorder" in names and archive.read(folder + "byteorder") != b"little":
-            raise SourceError("it was saved on a big-endian machine. Load and save it again with torch.")
+            raise SourceError(_BIG_ENDIAN)
         with archive.open(folder + "data.pkl") as file:
             unpickler = InertUnpickler(file, budget)
             content = unpickler.load()
-        keys = {_storage_key(stored) for stored in unpickler.stored}
-        memory = {key: archive.read(f"{folder}data/{key}") for key in keys}
-    for stored in unpickler.stored:
-        stored.data = memory[_storage_key(stored)]
+        memory_of = cache(lambda key: archive.read(f"{folder}data/{key}"))  # tensors may share theirs
+        for stored in unpickler.stored:
+            stored.data = memory_of(_storage_key(stored))
     return content
-
-
-SUFFIXES = (*also_compressed(".pkl", ".pickle", ".pck", ".p", ".joblib", ".jbl", ".pt", ".pth"), ".pbz2", ".pklz")
-_BFLOAT16 = np.dtype("<u2", metadata={"bits of": "bfloat16"})
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def load_pickle(file: IO[bytes], stored_bytes: int) -> Any:
@@ -149,7 +167,7 @@ class _Rebuilder:
         if isinstance(node, Call):
             return self._call(node, depth)
         if isinstance(node, set | frozenset):
-            return self._members(self._build_new(list(node), depth))
+            return sorted(self._build_new(list(node), depth), key=repr)  # Python's order changes from run to run
         if isinstance(node, bytearray):
             return bytes(node)
         if isinstance(node, type) and issubclass(node, Call) and node.name in ("NA", "NaT"):
@@ -157,10 +175,6 @@ class _Rebuilder:
         if isinstance(node, type):
             return Unstorable("it is code", is_data=False)
         return Unstorable(f"it is a {type(node).__name__}")
-
-    def _members(self, items: list[Any]) -> list[Any]:
-        """A set has no order, and Python's changes from run to run."""
-        return sorted(items, key=repr)
 
     def _key(self, key: Any, depth: int) -> Any:
         key = self.build(key, depth)
@@ -207,7 +221,7 @@ class _Rebuilder:
         if call.name == "deque":
             args = args[:1] or ([],)
         if call.module in ("builtins", "__builtin__") and call.name in ("set", "frozenset"):
-            return self._members(self.build(args[0], depth) if args else [])
+            return sorted(self.build(args[0], depth) if args else [], key=repr)
         if call.module in ("builtins", "__builtin__") and call.name in ("getattr", "object"):
             return Unstorable("it is code", is_data=False)
         if call.module == "builtins" and call.name == "range":
@@ -230,7 +244,7 @@ class _Rebuilder:
             dtype = self._dtype(call.args[0])
             if dtype.hasobject:
                 return self.build(call.args[1], depth)
-            return np.frombuffer(raw_bytes(call.args[1]), dtype)[0] if dtype.itemsize else ""
+            return with_bfloat16_widened(np.frombuffer(raw_bytes(call.args[1]), dtype))[0] if dtype.itemsize else ""
         if call.name == "_mareconstruct":
             _, shape, dtype, fortran, data, mask, _ = call.state
             order = "F" if fortran else "C"
@@ -245,8 +259,7 @@ class _Rebuilder:
 
     def _array(self, data: Any, dtype: np.dtype[Any], shape: Any, order: Any, depth: int) -> NDArray[Any]:
         if not dtype.hasobject:
-            array = np.frombuffer(raw_bytes(data), dtype).reshape(shape, order=order)
-            return from_bfloat16(array) if dtype is _BFLOAT16 else array
+            return with_bfloat16_widened(np.frombuffer(raw_bytes(data), dtype).reshape(shape, order=order))
         if len(data) != math.prod(shape):
             raise SourceError(f"an object array of shape {shape} holds {len(data)} items: it is corrupt.")
         array = np.empty(len(data), dtype)
@@ -308,37 +321,16 @@ def _zone(call: Call) -> tzinfo:
 
 def _consolidated(described: dict[str, Any], memory: NDArray[Any]) -> dict[str, Any]:
     """A TensorDict whose tensors lie end to end in one block."""
-    leaves = described["leaves"].items()
-    tree = {key: _from_bytes(memory[start:stop], kind, shape) for key, (kind, shape, start, stop, *_) in leaves}
+    tree = {
+        key: with_bfloat16_widened(np.ndarray(shape, torch_dtype(kind), memory[start:stop]))
+        for key, (kind, shape, start, stop, *_) in described["leaves"].items()
+    }
     groups = {key: child for key, child in described.items() if isinstance(child, dict) and "leaves" in child}
     return tree | {key: _consolidated(child, memory) for key, child in groups.items()}
 
 
-_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
-
-_DTYPES = {
-    "BoolStorage": "?",
-    "ByteStorage": "u1",
-    "CharStorage": "i1",
-    "ShortStorage": "<i2",
-    "IntStorage": "<i4",
-    "LongStorage": "<i8",
-    "HalfStorage": "<f2",
-    "BFloat16Storage": "<u2",
-    "FloatStorage": "<f4",
-    "DoubleStorage": "<f8",
-    "ComplexFloatStorage": "<c8",
-    "ComplexDoubleStorage": "<c16",
-    "UntypedStorage": "u1",
-    "uint16": "<u2",
-    "uint32": "<u4",
-    "uint64": "<u8",
-}
-
-
 def _storage_key(stored: Stored) -> str:
-    key = stored.reference[2]
-    return key.decode() if isinstance(key, bytes) else str(key)
+    return _text(stored.reference[2])
 
 
 def _load_old_torch(file: IO[bytes], budget: Budget) -> Any:
@@ -347,15 +339,14 @@ def _load_old_torch(file: IO[bytes], budget: Budget) -> Any:
     if magic != _OLD_TORCH_MAGIC:
         raise SourceError("it does not start as a torch file does.")
     if not system.get("little_endian", True):
-        raise SourceError("it was saved on a big-endian machine. Load and save it again with torch.")
+        raise SourceError(_BIG_ENDIAN)
     unpickler = InertUnpickler(file, budget)
     content = unpickler.load()
     kinds = {_storage_key(stored): stored.reference[1].name for stored in unpickler.stored}
     memory = {}
-    for listed in InertUnpickler(file, budget).load():
-        key = listed.decode() if isinstance(listed, bytes) else listed
-        (count,) = struct.unpack("<q", read_exactly(file, 8))
-        memory[key] = read_exactly(file, count * np.dtype(_DTYPES[kinds[key]]).itemsize)
+    for key in map(_text, InertUnpickler(file, budget).load()):
+        count = int.from_bytes(read_exactly(file, 8), "little", signed=True)
+        memory[key] = read_exactly(file, count * torch_dtype(_DTYPES[kinds[key]]).itemsize)
     for stored in unpickler.stored:
         stored.data = memory[_storage_key(stored)]
     return content
@@ -371,23 +362,24 @@ def _tensor(storage: Stored, args: tuple[Any, ...], stored_bytes: int) -> Any:
         return Unstorable(f"it is a tensor of {kind}")
     if len(storage.reference) > 5 and storage.reference[5]:  # torch 0.3 could save a view of a storage
         offset += storage.reference[5][1]
-    dtype = np.dtype(_DTYPES[kind])
+    dtype = torch_dtype(_DTYPES[kind])
     if math.prod(shape) == 0:
-        return np.empty(shape, dtype)
+        return with_bfloat16_widened(np.empty(shape, dtype))
     check_decoded_size(math.prod(shape) * dtype.itemsize, stored_bytes)
     # NumPy refuses an offset or strides that leave the buffer.
     memory = np.frombuffer(storage.data, np.uint8)
     array = np.ndarray(shape, dtype, memory, offset * dtype.itemsize, [s * dtype.itemsize for s in strides])
-    return from_bfloat16(array) if kind == "BFloat16Storage" else array
+    return with_bfloat16_widened(array)
 
 
-def from_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
+def torch_dtype(name: str) -> np.dtype[Any]:
+    """Of a name such as "torch.float32". NumPy lacks bfloat16, so that is read as its bits."""
+    name = name.removeprefix("torch.")
+    return _BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+def with_bfloat16_widened(array: NDArray[Any]) -> NDArray[Any]:
     """It is the upper half of a float32, so this is exact."""
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
-
-
-def _from_bytes(data: Any, kind: str, shape: Any) -> Any:
-    """A tensor that TensorDict saved as plain memory. `kind` is such as "torch.float32"."""
-    name = kind.removeprefix("torch.")
-    array = np.frombuffer(data, "<u2" if name == "bfloat16" else name, math.prod(shape)).reshape(shape)
-    return from_bfloat16(array) if name == "bfloat16" else array
+    if array.dtype.metadata != _BFLOAT16.metadata:
+        return array
+    return np.asarray(array.astype(np.uint32) << 16).view(np.float32)

@@ -198,7 +198,19 @@ def _rows(text: str, delimiter: str) -> list[_Row]:
     if delimiter == " ":
         text = re.sub(r"(?m)^# +| +$", lambda found: found[0].strip(), text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if row]
+    filled = [(line, cells) for line, cells in rows if any(cells)]
+    if len(filled) in (0, len(rows)) or not _has_only_floats(filled[1:]):
+        return filled
+    # A step whose floats are all NaN is written as `,,` or `""`. In any other table, such a row is only a gap.
+    lines, (first, _), (last, usual) = text.split("\n"), filled[0], filled[-1]
+    empty = [line for line, cells in rows if not any(cells) and len(cells) == len(usual) and lines[line - 1].strip(" ")]
+    return sorted(filled + [(line, ["nan"] * len(usual)) for line in empty if first < line < last])
+
+
+def _has_only_floats(rows: list[_Row]) -> bool:
+    """As a program writes them. A spreadsheet writes 1.0 as 1."""
+    return all(is_number(cell) and not cell.lstrip("-").isdigit() for _, cells in rows for cell in cells if cell)
 
 
 def _cells(rows: list[_Row], header_row: int) -> tuple[dict[str, list[str]], list[int]]:

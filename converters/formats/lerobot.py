@@ -15,10 +15,10 @@ from rolloutstore.indices import Floats
 from rolloutstore.ingest.limits import Budget
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import DROPPED, Attribute, FolderFormat, Part, SourceEpisode, Unstorable
-from rolloutstore.ingest.rows import ARRAYS, Array, LazyRows, blaming, mapped, span, whole
+from rolloutstore.ingest.rows import ARRAYS, Array, blaming, mapped, span, taken, whole
 from rolloutstore.robots.recorded import LANGUAGE, TASK, DepthScale, is_camera, is_depth
 
-from ..containers.arrow import arrow_values, image_column
+from ..containers.arrow import ForwardReader, arrow_values, image_column
 from ..containers.video import read_video
 from ..read.reading import Reading
 from ..read.values import Values, flatten, unused
@@ -52,7 +52,10 @@ def episodes(folder: Path, part: Part, reading: Reading) -> Iterator[SourceEpiso
         file, held = (file, rows) if file else (lance.rows_as_parquet(folder, info, rows), range(len(rows)))
         names = file.schema_arrow.names
         images = {name: frames for name in names if (frames := _images(file, path, name, held, reading)) is not None}
-        table = _read(file, [name for name in names if name not in images], held)
+        if not held:
+            raise SourceError("it is empty: it holds no steps.")
+        others = ForwardReader(file, [name for name in names if name not in images], _BATCH_ROWS)
+        table = pa.Table.from_batches(others.batches(held.start, held.stop)).combine_chunks()
     # Those with a file of their own were placed by the metadata's length, which may be stale.
     counted = {listed.number: len(table) for listed in detail.episodes if listed.rows is None}
     cameras = {key: _camera(folder, key, detail, counted, reading) for key in detail.videos}
@@ -91,21 +94,6 @@ def _images(file: Any, path: Path, name: str, rows: range, reading: Reading) -> 
     return None if frames is None else span(frames, rows.start, rows.stop)
 
 
-def _read(file: Any, names: list[str], rows: range) -> Any:
-    """Holds only these rows, however large the file's row groups are."""
-    bounds = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))])
-    groups = np.flatnonzero((bounds[1:] > rows.start) & (bounds[:-1] < rows.stop)).tolist()
-    if not groups:
-        raise SourceError("it is empty: it holds no steps.")
-    at, batches = int(bounds[groups[0]]), []
-    for batch in file.iter_batches(_BATCH_ROWS, groups, names, use_threads=False):
-        if at + len(batch) > rows.start:
-            batches.append(batch[max(0, rows.start - at) : rows.stop - at])
-        if (at := at + len(batch)) >= rows.stop:
-            break
-    return pa.Table.from_batches(batches).combine_chunks()
-
-
 def _rows_of(listed: Listed, table: Any, near: NDArray[np.int64]) -> NDArray[np.int64]:
     """An episode's rows of the table, in the order of their frames."""
     rows = near if listed.rows is None else near[integers(table["episode_index"].take(near)) == listed.number]
@@ -117,14 +105,8 @@ def _rows_of(listed: Listed, table: Any, near: NDArray[np.int64]) -> NDArray[np.
 def _taken(frames: Array | Unstorable, order: NDArray[np.int64]) -> Array | Unstorable:
     if isinstance(frames, Unstorable):
         return frames
-    near = span(frames, int(order.min()), int(order.max()) + 1)
-    if (np.diff(order) == 1).all():
-        return near
-    return LazyRows(
-        (len(order), *near.shape[1:]),
-        near.dtype,
-        lambda a, b: np.concatenate([frames[row : row + 1] for row in order[a:b]]),
-    )
+    is_one_run = (np.diff(order) == 1).all()
+    return span(frames, int(order[0]), int(order[-1]) + 1) if is_one_run else taken(frames, order)
 
 
 def _columns(table: Any, info: Mapping[str, Any], budget: Budget, reading: Reading) -> Values:
@@ -140,7 +122,7 @@ def _columns(table: Any, info: Mapping[str, Any], budget: Budget, reading: Readi
             column = column.storage
         for key, value in flatten(arrow_values(column, budget), reading, name).items():
             is_scalar = isinstance(value, np.ndarray) and value.shape[1:] == (1,) and feature.get("shape") == [1]
-            values[key] = value[:, 0] if is_scalar and isinstance(value, np.ndarray) else value
+            values[key] = value[:, 0] if is_scalar else value
     return values
 
 

@@ -111,11 +111,8 @@ def _leaves(node: Mapping[str, Any], name: str, sequences: int) -> Iterator[tupl
 def _in_current_form(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     """Older versions of TensorFlow Datasets describe a feature by its class and that class's arguments."""
     if kind == "FeaturesDict":
-        return {
-            "featuresDict": content
-            if "features" in content and "type" not in content["features"]
-            else {"features": content}
-        }
+        is_wrapped = "features" in content and "type" not in content["features"]
+        return {"featuresDict": content if is_wrapped else {"features": content}}
     if kind in ("Dataset", "Sequence"):
         return {"sequence": content}
     if kind in ("Text", "ClassLabel"):

@@ -25,11 +25,8 @@ def recognises(content: Any) -> bool:
     if isinstance(kind, str):
         return kind in ("SampleBatch", "MultiAgentBatch")
     # Its Parquet files have a row for each step, and no type.
-    return (
-        isinstance(content, dict)
-        and {"eps_id", "obs", "rewards"} <= content.keys()
-        and _is_packed(content["obs"][:1][0])
-    )
+    is_table = isinstance(content, dict) and {"eps_id", "obs", "rewards"} <= content.keys()
+    return is_table and isinstance(content["obs"], list) and any(map(_is_packed, content["obs"][:1]))
 
 
 def _is_packed(value: Any) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 
-from ..containers.streams import check_present
+from ..containers.streams import check_present, read_at
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3  # the fields of a `Feature`
 _HEADER = struct.Struct("<QI")
@@ -32,18 +32,14 @@ class Values:
     start_alike: bool  # whether all strings have the same first byte, as files of one format do
 
     def string(self, index: int) -> bytes:
-        start, stop = self.spans[index]
-        with self.path.open("rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
+        start, stop = self.spans[index].tolist()
+        return read_at(self.path, start, stop - start)
 
     def strings(self) -> list[bytes]:
         if not len(self.spans):
             return []
         first, last = self.spans[0, 0], self.spans[-1, 1]
-        with self.path.open("rb") as file:
-            file.seek(first)
-            data = file.read(last - first)
+        data = read_at(self.path, first, last - first)
         return [data[start:stop] for start, stop in (self.spans - first).tolist()]
 
     def numbers(self) -> NDArray[Any]:
@@ -89,14 +85,8 @@ def _example(data: bytes, path: Path, offset: int) -> dict[str, Values]:
                 count = sum(int(np.count_nonzero(np.frombuffer(data, np.uint8, b - a, a) < 0x80)) for a, b in spans)
             else:
                 count = sum(b - a for a, b in spans) // 4 if kind == FLOATS else len(spans)
-            name = data[slice(*parts[1])].decode()
-            found[name] = Values(
-                path,
-                kind,
-                count,
-                np.array(spans, np.int64).reshape(-1, 2) + offset,
-                len({data[a : a + 1] for a, _ in spans}) < 2,
-            )
+            name, start_alike = data[slice(*parts[1])].decode(), len({data[a : a + 1] for a, _ in spans}) < 2
+            found[name] = Values(path, kind, count, np.array(spans, np.int64).reshape(-1, 2) + offset, start_alike)
     return found
 
 

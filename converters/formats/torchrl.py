@@ -17,7 +17,7 @@ from rolloutstore.ingest.recipe import Mark
 from rolloutstore.ingest.rows import ARRAYS, item, mapped, read_ahead, span, whole
 
 from ..containers.numpy import raw_rows
-from ..containers.pickles import from_bfloat16
+from ..containers.pickles import torch_dtype, with_bfloat16_widened
 from ..containers.streams import read_at
 from ..read.nesting import unwrapped
 from ..read.reading import Reading
@@ -99,13 +99,12 @@ def _saved(folder: Path, reading: Reading) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, leaf in reading.load(folder / _META).items():
         if isinstance(leaf, dict) and "dtype" in leaf:
-            path, kind = folder / f"{key}.memmap", leaf["dtype"].removeprefix("torch.")
             if leaf.get("is_nested") or not leaf["shape"]:
                 tree[key] = Unstorable("it is a nested or single tensor")
                 continue
-            dtype = np.dtype("<u2" if kind == "bfloat16" else kind)
-            rows = raw_rows(path, tuple(leaf["shape"]), dtype, partial(read_at, path))
-            tree[key] = mapped(rows, from_bfloat16) if kind == "bfloat16" else rows
+            path = folder / f"{key}.memmap"
+            rows = raw_rows(path, tuple(leaf["shape"]), torch_dtype(leaf["dtype"]), partial(read_at, path))
+            tree[key] = mapped(rows, with_bfloat16_widened) if rows.dtype.metadata else rows
         elif isinstance(leaf, dict) and "type" in leaf:
             is_group = leaf["type"] == "TensorDict"
             tree[key] = _saved(folder / key, reading) if is_group else Unstorable(f"it is a {leaf['type']}")

@@ -158,6 +158,14 @@ def test_joblib(src, compress, protocol):
     assert_holds(convert(src), EPISODES)
 
 
+@pytest.mark.parametrize("dump", [pickle.dump, joblib.dump])
+def test_bfloat16_of_numpy_keeps_its_values(src, dump):
+    rows = (np.arange(10) / 4).astype(pytest.importorskip("ml_dtypes").bfloat16)
+    with (src / "run.pkl").open("wb") as file:
+        dump({"obs": rows, "reward": list(rows)}, file)
+    assert_holds(convert(src), [{"obs": np.float32(rows), "reward": np.float32(rows)}])
+
+
 def test_no_file_runs_code(src, tmp_path):
     class Trap:
         def __reduce__(self):
@@ -216,6 +224,16 @@ def test_flat_hdf5_ends_on_terminals_and_timeouts(src):
     assert_holds(store, [{**episode, "infos/qpos": episode["obs"] * 2} for episode in EPISODES])
     assert store[1]["truncated"][-1] and store[0]["terminated"][-1] and not store[2]["terminated"][-1]
     assert store.attrs == {"env": "Hopper"}
+
+
+def test_hdf5_follows_no_link_to_another_file(src, tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as file:
+        file["private"] = np.arange(10.0)
+    with h5py.File(src / "run.h5", "w") as file:
+        file["obs"], file["outer"] = np.arange(10.0), h5py.ExternalLink(tmp_path / "other.h5", "/")
+        file["through"], file["copy"] = h5py.SoftLink("/outer/private"), h5py.SoftLink("/obs")
+    refusal(src, "'through'", "link to another file", drop="outer")
+    assert set(convert(src, drop=["outer", "through"]).schema) == {"obs", "copy"}
 
 
 def test_hdf5_with_a_group_per_episode(src):
@@ -294,3 +312,22 @@ def test_damage_found_at_the_end_of_a_long_array_is_not_skipped(src):
     data[5_000] ^= 1
     (src / "a.npz").write_bytes(data)
     refusal(src, "a.npz", "corrupt", "cannot be skipped", on_error="skip")
+
+
+def test_tensors_with_permuted_axes_are_not_flattened(src):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(60.0).reshape(10, 2, 3).transpose(0, 2, 1))
+    pq.write_table(pa.table({"obs": tensors, "action": np.arange(10)}), src / "run.parquet")
+    refusal(src, "'obs'", "contiguous")
+
+
+def test_parquet_arrays_are_read_across_row_groups(src):
+    rows = np.arange(3000.0).reshape(1000, 3)
+    columns = {"obs": pa.FixedSizeListArray.from_arrays(rows.ravel(), 3), "episode": np.arange(1000) // 250}
+    pq.write_table(pa.table(columns), src / "run.parquet", row_group_size=70)
+    assert_holds(convert(src), [{"obs": own} for own in np.split(rows, 4)])
+
+
+def test_a_table_with_rllibs_names_and_nested_observations(src):
+    steps = [{"obs": {"x": step / 2}, "eps_id": 1, "rewards": 1.0 * step} for step in range(10)]
+    pq.write_table(pa.Table.from_pylist(steps), src / "run.parquet")
+    assert_holds(convert(src), [{"obs/x": np.arange(10) / 2, "reward": np.arange(10.0)}])

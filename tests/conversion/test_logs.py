@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from conversion.sources import assert_holds, convert, refusal
 
@@ -100,3 +101,11 @@ def test_negative_numbers_as_accountants_write_them(src, cell):
 def test_words_for_a_missing_number_in_json_lines(src):
     lines = '{"action": 1, "speed": 0.5}\n{"action": 2, "speed": "n/a"}\n{"action": 3, "speed": "1.5"}\n'
     np.testing.assert_array_equal(convert(write(src / "a.jsonl", lines))[0]["speed"][:], [0.5, np.nan, 1.5])
+
+
+@pytest.mark.parametrize("names", [["x"], ["x", "y"]])
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_step_whose_floats_are_all_missing_stays(src, names, delimiter):
+    columns = dict.fromkeys(names, np.array([np.nan, 1, 2.5, np.nan, np.nan, -4, 5]))
+    pd.DataFrame(columns).to_csv(src / "pose.csv", sep=delimiter, index=False)
+    assert_holds(convert(src), [columns])
