@@ -48,7 +48,7 @@ def read_parquet(path: Path) -> dict[str, Any]:
             tree[field.name] = arrow_values(column.combine_chunks(), budget)
     if description := (file.schema_arrow.metadata or {}).get(EXPORT_KEY.encode()):
         tree.setdefault(EXPORT_KEY, Attribute(description))
-    return tree
+    return _counting_indexes(file.schema_arrow, rows) | tree
 
 
 def read_arrow(path: Path) -> dict[str, Any]:
@@ -62,7 +62,16 @@ def read_arrow(path: Path) -> dict[str, Any]:
             batches.append(batch)
     table = pa.Table.from_batches(batches, reader.schema)
     table.validate(full=True)
-    return {name: arrow_values(table.column(name).combine_chunks(), budget) for name in table.column_names}
+    tree = {name: arrow_values(table.column(name).combine_chunks(), budget) for name in table.column_names}
+    return _counting_indexes(table.schema, len(table)) | tree
+
+
+def _counting_indexes(schema: Any, rows: int) -> dict[str, NDArray[np.int64]]:
+    """pandas keeps an index of evenly spaced integers, such as times, in the metadata alone."""
+    noted = (schema.pandas_metadata or {}).get("index_columns", ())
+    named = [index for index in noted if isinstance(index, dict) and index["name"] is not None]
+    ranges = {str(index["name"]): range(index["start"], index["stop"], index["step"]) for index in named}
+    return {name: np.arange(own.start, own.stop, own.step) for name, own in ranges.items() if len(own) == rows}
 
 
 def field_shapes(path: Path) -> dict[str, tuple[int, ...]]:

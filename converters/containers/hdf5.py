@@ -85,7 +85,8 @@ class _Walk:
         if not node.shape or node.dtype.hasobject:
             check_decoded_size(max(node.nbytes, ITEM_BYTES * node.size), self._budget.stored)
             return node[()]
-        rows = from_file(path, node.shape, node.dtype, lambda a, b: file[name][a:b], lambda i, a, b: file[name][i, a:b])
+        shape, dtype = (*node.shape, *node.dtype.shape), node.dtype.base  # its dtype may itself be an array
+        rows = from_file(path, shape, dtype, lambda a, b: file[name][a:b], lambda i, a, b: file[name][i, a:b])
         return by_chunks(rows, node.chunks[0]) if node.chunks else rows
 
 

@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import ITEM_BYTES, Budget, check_decoded_size, check_depth
@@ -19,11 +20,18 @@ from rolloutstore.ingest.protocol import Unstorable
 
 from .dataframes import Pandas
 from .inert import Call, InertUnpickler, Stored, raw_bytes
+from .pictures import plain_pixels
 from .streams import also_compressed, open_decompressed, read_exactly
 
 SUFFIXES = (*also_compressed(".pkl", ".pickle", ".pck", ".p", ".joblib", ".jbl", ".pt", ".pth"), ".pbz2", ".pklz")
 _BFLOAT16 = np.dtype("<u2", metadata={"bits of": "bfloat16"})
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+# As `array.array` numbers them.
+_ARRAY_DTYPES = [
+    "u1",
+    "i1",
+    *(order + kind for kind in ("u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8") for order in "<>"),
+]
 _BIG_ENDIAN = "it was saved on a big-endian machine. Load and save it again with torch."
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {
@@ -197,11 +205,23 @@ class _Rebuilder:
             return next((parts[key] for key in ("_tensordict", "tensordicts") if parts.get(key)), parts.get("data"))
         if package == "pandas":
             return Pandas(lambda node: self.build(node, depth), self._budget).rebuilt(call)
+        if package == "PIL" and call.name.endswith(("Image", "ImageFile")):
+            return self._picture(*self.build(call.state[:5], depth))
+        if package in ("pyarrow", "polars") or call.module.startswith("scipy.sparse"):
+            return Unstorable(f"it is an object of {call.module}; save it as a NumPy array")
         if (value := _standard_value(call)) is not None:
             return value
         if call.name == "NumpyArrayWrapper":
             return self.build(call.args[0], depth) if isinstance(call.args[0], Call) else call.args[0]
         return self._object(call, depth)
+
+    def _picture(self, info: dict[str, Any], mode: Any, size: list[int], palette: Any, data: bytes) -> NDArray[Any]:
+        check_decoded_size(4 * math.prod(size), self._stored_bytes)
+        image = Image.frombytes(_text(mode), (size[0], size[1]), data)
+        if image.mode in ("P", "PA"):
+            image.putpalette(palette)
+            image.info.update(info)  # it may name a transparent colour
+        return plain_pixels(image)
 
     def _object(self, call: Call, depth: int) -> Any:
         args, state = call.args, call.state
@@ -293,6 +313,10 @@ def _standard_value(call: Call) -> Any:
             return bytes(raw_bytes(call)) if not args or not isinstance(args[0], int) else None
         case "builtins" | "__builtin__", "complex":
             return complex(*args)
+        case "array", "array" if _text(args[0]) not in "uw":
+            return np.array(args[1] if len(args) > 1 else [], _text(args[0]))
+        case "array", "_array_reconstructor" if args[2] < len(_ARRAY_DTYPES):
+            return np.frombuffer(args[3], _ARRAY_DTYPES[args[2]])
         case "datetime", "datetime" | "date" | "time":
             kind: Any = {"datetime": datetime, "date": date, "time": time}[call.name]
             return kind(raw_bytes(args[0]), *map(_zone, args[1:]))
@@ -369,7 +393,9 @@ def _tensor(storage: Stored, args: tuple[Any, ...], stored_bytes: int) -> Any:
     # NumPy refuses an offset or strides that leave the buffer.
     memory = np.frombuffer(storage.data, np.uint8)
     array = np.ndarray(shape, dtype, memory, offset * dtype.itemsize, [s * dtype.itemsize for s in strides])
-    return with_bfloat16_widened(array)
+    array, pending = with_bfloat16_widened(array), args[-1] if isinstance(args[-1], dict) else {}
+    array = array.conj() if pending.get("conj") else array  # torch notes these two, and leaves the memory as it was
+    return -array if pending.get("neg") else array
 
 
 def torch_dtype(name: str) -> np.dtype[Any]:

@@ -166,6 +166,10 @@ def _stored_pixels(opened: ImageFile.ImageFile, data: bytes) -> NDArray[Any]:
     if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_beyond_pillow(image):
         pixels = np.asarray(library("imagecodecs").tiff_decode(data))
         return np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 and image.tag_v2.get(_PLANAR) == 2 else pixels
+    return plain_pixels(image)
+
+
+def plain_pixels(image: Image.Image) -> NDArray[Any]:
     if image.mode in ("P", "PA"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     elif image.mode in ("1", "CMYK", "YCbCr"):

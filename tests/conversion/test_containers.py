@@ -1,5 +1,6 @@
 """Each file format gives back the arrays that its own library wrote."""
 
+import array
 import bz2
 import collections
 import dataclasses
@@ -15,6 +16,7 @@ import h5py
 import joblib
 import numcodecs
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,6 +34,7 @@ from conversion.sources import (
     with_flag,
     zarr_group,
 )
+from PIL import Image
 
 EPISODES = make_episodes()
 FLAGGED = with_flag(EPISODES)
@@ -164,6 +167,32 @@ def test_bfloat16_of_numpy_keeps_its_values(src, dump):
     with (src / "run.pkl").open("wb") as file:
         dump({"obs": rows, "reward": list(rows)}, file)
     assert_holds(convert(src), [{"obs": np.float32(rows), "reward": np.float32(rows)}])
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_pickled_pictures_and_arrays_of_the_standard_library(src, protocol):
+    frames = np.random.default_rng(0).integers(0, 256, (6, 16, 24, 3), np.uint8)
+    indexed = [Image.fromarray(frame).quantize(8) for frame in frames]
+    content = {"obs": list(map(Image.fromarray, frames)), "map": indexed}
+    truth = {"obs": frames, "map": np.stack([image.convert("RGB") for image in indexed])}
+    for code in "bHiqfd":
+        content[f"of_{code}"] = [array.array(code, [step, 7]) for step in range(6)]
+        truth[f"of_{code}"] = np.array([[step, 7] for step in range(6)], code)
+    assert_holds(convert(save_pickle(src / "run.pkl", content, protocol)), [truth])
+
+
+def test_the_innards_of_other_libraries_arrays_are_not_taken_for_rows(src):
+    for rows in (pa.array(np.arange(6.0)), pytest.importorskip("scipy.sparse").csr_matrix(np.eye(6))):
+        refusal(save_pickle(src / "run.pkl", {"obs": rows, "action": np.arange(6)}), "'obs'", "NumPy array")
+
+
+def test_torch_views_that_only_note_their_sign(src):
+    import torch
+
+    conjugate, other = (torch.complex(torch.arange(6.0), torch.arange(6.0) + 1).conj() for _ in range(2))
+    torch.save({"obs": conjugate, "action": other.imag}, src / "run.pt")
+    truth = {"obs": torch.view_as_real(conjugate.resolve_conj()).numpy(), "action": -np.arange(1, 7, dtype="f4")}
+    assert_holds(convert(src), [truth])
 
 
 def test_no_file_runs_code(src, tmp_path):
@@ -331,3 +360,17 @@ def test_a_table_with_rllibs_names_and_nested_observations(src):
     steps = [{"obs": {"x": step / 2}, "eps_id": 1, "rewards": 1.0 * step} for step in range(10)]
     pq.write_table(pa.Table.from_pylist(steps), src / "run.parquet")
     assert_holds(convert(src), [{"obs/x": np.arange(10) / 2, "reward": np.arange(10.0)}])
+
+
+def test_hdf5_whose_dtype_is_an_array(src):
+    rows = np.arange(18, dtype="f4").reshape(6, 3)
+    with h5py.File(src / "run.h5", "w") as file:
+        file.create_dataset("obs", (6,), np.dtype(("f4", (3,))))[...] = rows
+    assert_holds(convert(src), [{"obs": rows}])
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_an_evenly_spaced_index_of_pandas_is_a_column(src, suffix):
+    frame = pd.DataFrame({"obs": np.arange(6.0)}, pd.RangeIndex(100, 160, 10, name="position"))
+    getattr(frame, f"to_{suffix}")(src / f"run.{suffix}")
+    assert_holds(convert(src), [{"obs": np.arange(6.0), "position": np.arange(100, 160, 10)}])
