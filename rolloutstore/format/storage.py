@@ -204,4 +204,4 @@ class Encoding(NamedTuple):
         """Whether frames that are encoded already stay as they are."""
         if self.codec.is_lossy:
             return rows.codec == self.codec.name and self.settings.items() <= rows.settings.items()
-        return self.automatic and rows.can_keep and (self.keeps_loose_files or not rows.is_loose)
+        return self.automatic and (self.keeps_loose_files or not rows.is_loose)

@@ -192,7 +192,7 @@ def _field(value: Any, history: int) -> Field:
     if row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
         return Field(fault=Unstorable(f"a row of {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"))
     encoded, encoding = encoded_of(array), ""
-    if encoded is not None and encoded.can_keep:
+    if encoded is not None:
         encoding = LOOSE_JPEG if encoded.is_loose else encoded.codec
     return Field(_dtype_name(array.dtype), array.shape, history, is_value, isinstance(array, EncodedRows), encoding)
 

@@ -55,7 +55,7 @@ class _Packets:
 
 
 def open_video(source: Path | bytes, track: int = 0) -> VideoRows:
-    """Every frame that a player shows, in that order. The last few files are remembered."""
+    """Every frame that a player shows, in that order, of a codec in MP4_FORMATS. The last few files are remembered."""
     if isinstance(source, bytes):
         return _open(source, track)
     status = source.stat()

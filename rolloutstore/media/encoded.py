@@ -37,7 +37,6 @@ class EncodedRows(ABC):
 
     codec: str  # the one that stores their bytes as they are
     dtype = np.dtype(np.uint8)
-    can_keep = True
     is_loose = False  # a file each, which only `keep` keeps
 
     def __init__(self, count: int, row_shape: tuple[int, ...], settings: Settings) -> None:

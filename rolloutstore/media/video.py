@@ -13,7 +13,7 @@ from rolloutstore.kernel.frames import FrameGroup
 from rolloutstore.media import decoder
 from rolloutstore.media.colours import copy_planes, matrix_of
 from rolloutstore.media.encoded import Blame, EncodedRows, Pixels, Settings
-from rolloutstore.media.track import MP4_FORMATS, Track
+from rolloutstore.media.track import Track
 
 # Packets that begin in an open GOP need a file of their own. Fewer frames than this are not worth one.
 _WORTH_A_FILE = 32
@@ -37,7 +37,6 @@ class VideoRows(EncodedRows):
         row_shape = row_shape or (stream.height, stream.width, 3)
         super().__init__(len(packets), row_shape, {**(settings or {}), "stream": stream.fingerprint})
         self.track, self.stream, self._packets, self._times = track, stream, packets, times
-        self.can_keep = stream.format in MP4_FORMATS
         self._row_of_packet: NDArray[np.int32] | None = None
 
     @property
@@ -50,8 +49,7 @@ class VideoRows(EncodedRows):
 
     @property
     def times(self) -> NDArray[np.float64]:
-        if self._times is None:
-            return self.track.positions[self.packets] / float(self.fps or 1)
+        assert self._times is not None, "only the rows of a source's file have times"
         return self._times[self._first : self._first + len(self)]
 
     def taken(self, rows: Indices) -> "VideoRows":

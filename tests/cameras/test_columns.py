@@ -126,7 +126,7 @@ def test_unlike_episodes_keep_each_its_own_bytes_and_unlike_segments_stay_apart(
     ],
 )
 def test_what_each_name_does_to_jpeg(codec, loose, stored, is_kept, tmp_path):
-    rows = jpeg_rows(range(9), loose=loose)
+    rows = jpeg_rows(range(9), is_loose=loose)
     store = write(tmp_path / "s", rows, [(0, 9)], codec=codec)
     assert codecs(store) == [stored] and np.array_equal(store[0]["cam"], rows[:]) == is_kept
     assert numbers_of(store[0]["cam"]) == list(range(9))
