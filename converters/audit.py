@@ -23,6 +23,7 @@ from .guess.groups import Leftover
 from .guess.marks import (
     Candidate,
     candidates,
+    counts_each_lane,
     counts_of,
     following_key,
     guess_lanes,
@@ -30,9 +31,13 @@ from .guess.marks import (
     named_columns,
     quoted,
 )
+from .guess.times import YEAR_2000
 from .read.axes import is_used
-from .read.cuts import ENOUGH_BLANK_ROWS, JUMPS, Cuts, cuts_by, inner, rows_before_blanks
-from .read.motion import NARROW_BYTES, SAMPLE_ROWS, Motion
+from .read.cameras import step_numbers
+from .read.cuts import ENOUGH_BLANK_ROWS, JUMPS, LISTS, Cuts, cuts_by, inner, rows_before_blanks
+from .read.groups import CHUNK, media_kind
+from .read.motion import NARROW_BYTES, SAMPLE_ROWS, TIME_NAME, Motion, all_jumps
+from .read.part import Loaded
 from .read.table import Table
 
 _DIGEST_ROW_BYTES = 256
@@ -95,13 +100,10 @@ class _Joined:
         )
 
 
-def audit(
-    episodes: list[SourceEpisode], layout: Layout, options: Options, *, is_one_episode: bool, has_answer: bool
-) -> None:
+def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: Layout, options: Options) -> None:
     """Raises if the data contradicts its cuts, unless the user has said where to cut.
 
-    `is_one_episode` says that a name or a camera speaks for that, and `has_answer` that a recipe has given the marks.
-    Weak signs then count for nothing.
+    Weak signs count for nothing if the `given` layout has marks, or if a name or a camera speaks for one episode.
     """
     episodes, marks = [episode for episode in episodes if episode.length], layout.marks or {}
     if options.says_where_to_cut or episodes[0].is_on_one_clock:
@@ -114,8 +116,21 @@ def audit(
     found = {key: own for key, own in found.items() if len(own.cuts) and key not in marks}
     _check_marks_that_agree(part, found)
     _check_flags_are_ends(part)
-    if has_answer:
+    if given.marks is not None:
         return
+    if layout.every and not given.every and part.motion.verdict(part.bounds) is False:  # as it does in others
+        raise UnsettledError(
+            f"the state does not jump every {layout.every:,} rows. To cut there all the same, use "
+            f"{option('boundaries', layout.every)}."
+        )
+    if any(kind in LISTS for kind in marks.values()):
+        _check_cuts_are_at_jumps(part)
+    _check_files_have_one_order(part)
+    if layout.order is None:
+        _check_steps_are_in_order(part)
+        _check_no_chunk_is_missing(part, loaded)
+    has_camera = any(media_kind(member.first) for member in loaded.members)
+    is_one_episode = has_camera or words.ONE_EPISODE.fullmatch(loaded.part.name)
     has_fixed_id = "ids" in marks.values() and len(episodes) == 1
     is_settled = is_one_episode or episodes[0].is_whole or layout.every or layout.order
     if not is_settled and (has_fixed_id or not knows_time_limits(part.table, marks)):
@@ -123,6 +138,59 @@ def audit(
     _check_agents(part)
     _check_unnamed_lanes(part)
     _check_blank_tails(part)
+
+
+def _check_cuts_are_at_jumps(part: _Joined) -> None:
+    """Offsets may count from 1, and lengths may leave out the final rows."""
+    cuts, missed = inner(part.bounds, min(part.steps, SAMPLE_ROWS)), part.not_made(part.motion.jumps)
+    if 2 * len(missed) >= len(cuts) > 0 and not part.motion.verdict(cuts):
+        raise UnsettledError(
+            f"the state jumps at {part.place(missed[0])}, and not where its episodes are said to end. To cut at the "
+            f"jumps, for {counts_of(all_jumps(part.table, part.motion), part.steps)}, use "
+            f"{option('boundaries', JUMPS)}. For {counts_of(part.bounds, part.steps)}, use {part.boundaries()}."
+        )
+
+
+def _check_files_have_one_order(part: _Joined) -> None:
+    """The rows of files are paired by their order, so a `step` that two files have must agree."""
+    table, origins = part.table, part.episodes[0].origins
+    names = {key: table.word(key).rpartition("/")[2] for key in origins if table.column(key) is not None}
+    keys = [key for key, name in names.items() if name in (*words.STEP_COUNTERS, *words.EPISODE_IDS, "timestamp")]
+    for one, other in combinations(keys, 2):
+        ours, theirs = np.asarray(table.column(one)), np.asarray(table.column(other))
+        are_twins = names[one] == names[other] and origins[one] != origins[other] and ours.dtype == theirs.dtype
+        if are_twins and np.array_equal(np.sort(ours), np.sort(theirs)) and not np.array_equal(ours, theirs):
+            raise UnsettledError(
+                f"{one!r} and {other!r} have the same values in different orders, so the rows of their files do not "
+                f"go together. Sort both files alike. To pair the rows as they are, use {part.boundaries()}."
+            )
+
+
+def _check_steps_are_in_order(part: _Joined) -> None:
+    """A log may have its newest row first, and a listed episode may have its steps in any order."""
+    episodes = np.repeat(np.arange(len(part.episodes)), np.diff(part.bounds))
+    for key in part.table.arrays:
+        word = part.table.word(key)
+        values = part.table.column(key) if word in words.STEP_COUNTERS or TIME_NAME.fullmatch(word) else None
+        if values is None or values.dtype.kind not in "iuf":
+            continue
+        falls = part.not_made(np.flatnonzero(values[1:] < values[:-1]) + 1)
+        are_dates = values.min() > YEAR_2000 and 3 * len(falls) > part.steps  # a few late samples are usual
+        if len(falls) and part.steps > 3 and (are_dates or counts_each_lane(episodes, values)):
+            raise UnsettledError(
+                f"{key!r} falls at {part.place(falls[0])}. To sort the rows by it, use "
+                f"{layout_option(f'order = {quoted(key)}')}. To keep their order, use {part.boundaries()}."
+            )
+
+
+def _check_no_chunk_is_missing(part: _Joined, loaded: Loaded) -> None:
+    for files in (member.files[""] for member in loaded.members if CHUNK in member.template):
+        gaps = np.diff(step_numbers(files) or [0])
+        if (gaps == 1).any() and gaps[at := gaps.argmax()] > 1:
+            raise UnsettledError(
+                f"a file of its table seems to be missing between {files[at]} and {files[at + 1]}, so steps that are "
+                f"far apart would follow each other. If none is, use {part.boundaries()}."
+            )
 
 
 def _check_next_observations(part: _Joined) -> None:
@@ -146,6 +214,8 @@ def _check_marks_that_agree(part: _Joined, found: dict[str, Candidate]) -> None:
     for key in found:
         if key in part.table.end_flags and verdicts[key]:
             raise part.ask(f"{key!r} is set and the state jumps", key, found[key].cuts)
+        if found[key].kind == "counter" and part.table.word(key) in words.STEP_COUNTERS and verdicts[key]:
+            raise part.ask(f"{key!r} starts again and the state jumps", key, found[key].cuts)
     for one, other in combinations(found, 2):
         shared = np.intersect1d(found[one].cuts, found[other].cuts)
         do_agree = 2 * len(shared) > max(len(found[one].cuts), len(found[other].cuts))
@@ -162,8 +232,11 @@ def _check_single_marks(part: _Joined, found: dict[str, Candidate], only_end_fla
         is_likely = key in part.table.end_flags or (is_likely and not only_end_flags)
         if is_likely and part.motion.verdict(own.cuts) is not False:
             raise part.ask(f"{key!r} may mark a new episode", key, own.cuts)
-    if not only_end_flags and len(jumps := part.not_made(part.motion.jumps)):
-        raise part.ask("the state jumps as at a reset", JUMPS, jumps)
+    if not only_end_flags:
+        # Where nothing has cut the table, it is worth reading all of it.
+        jumps = all_jumps(part.table, part.motion) if len(part.episodes) == 1 else part.motion.jumps
+        if len(jumps := part.not_made(jumps)):
+            raise part.ask("the state jumps as at a reset", JUMPS, jumps)
 
 
 def _check_agents(part: _Joined) -> None:
@@ -247,7 +320,7 @@ def digests_of(episodes: list[SourceEpisode], options: Options) -> list[bytes]:
 def check_nothing_is_lost(
     listing: Listing, lengths: Sequence[int], digests: Sequence[tuple[str, bytes]], notes: Notes
 ) -> list[str]:
-    """Why the conversion must stop. `lengths` are those of all episodes, or empty if some parts were not read.
+    """Why the conversion must stop. `lengths` are the episodes', or empty if an earlier run has read some of them.
 
     Each digest comes with the name of its part.
     """

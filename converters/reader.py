@@ -25,7 +25,6 @@ from .guess.groups import Grouping, guess_groups
 from .guess.layout import describe, guess_layout, structure_of, with_spelling, with_spelling_of, without_spelling
 from .guess.series import Looker
 from .guess.splits import with_splits_joined
-from .guess.words import ONE_EPISODE
 from .read import stated
 from .read.groups import ITEM, Files, media_kind, parts_of, sort_files, with_unique_names
 from .read.nesting import unwrapped
@@ -191,8 +190,7 @@ def _audited(loaded: Loaded, layout: Layout, given: Layout, loading: Reading) ->
     reading.notes.add(loading.notes, "")
     episodes = episodes_of(loaded, layout, reading)
     if loaded.stated is None or loading.source.read:
-        is_one_episode = ONE_EPISODE.fullmatch(loaded.part.name) or any(media_kind(m.first) for m in loaded.members)
-        audit(episodes, layout, options, is_one_episode=bool(is_one_episode), has_answer=given.marks is not None)
+        audit(episodes, loaded, layout, given, options)
     for line in describe(layout, given):
         reading.notes.guess(line)
     played = [episode for episode in episodes if episode.length and not episode.is_exact]

@@ -15,16 +15,18 @@ from typing import NamedTuple
 from rolloutstore.errors import MissingExtraError, SourceError
 from rolloutstore.ingest.align import is_near
 from rolloutstore.ingest.names import numbers_in
-from rolloutstore.ingest.protocol import Part, SourceEpisode
+from rolloutstore.ingest.options import layout_option, option
+from rolloutstore.ingest.protocol import Part, SourceEpisode, UnsettledError
 from rolloutstore.ingest.recipe import Group
+from rolloutstore.ingest.report import some
 
-from ..read.groups import ANY, CHUNK, EPISODE, ITEM, NAME, parts_of
+from ..read.groups import ANY, CHUNK, EPISODE, ITEM, NAME, Key, parts_of
 from ..read.nesting import EPISODE_WORD
-from ..read.part import names_of, table_of_episodes
+from ..read.part import listed_name, row_of, table_of_episodes
 from ..read.reading import Reading
 from .columns import MOST_COLUMNS, are_columns, column_names
 from .layout import guess_episode_numbers
-from .marks import are_chunks
+from .marks import are_chunks, may_go_on
 from .series import FEW_ROWS, MOST_CAMERAS, Looker, Series, find_series, spread
 from .steps import find_steps
 from .times import run_together
@@ -135,6 +137,19 @@ def _matching_slots(leader: Series, key_slots: list[int], series: Series) -> dic
         if scores and not is_repeat:
             found[slot] = max(scores, key=scores.__getitem__)
     return found
+
+
+def _check_names_leave_one_pairing(leader: Series, ours: list[Key], series: Series, theirs: list[Key]) -> None:
+    """Where most names match and the rest are no other way of counting, each series may have lost a file."""
+    has_a_match = any(one == other for one, other in zip(ours, theirs, strict=False))  # so it is no shift of all
+    if has_a_match and len(ours) <= 2 * len(set(ours) & set(theirs)) < 2 * len(ours):
+        odd = some(["/".join(key) for key in sorted(set(ours) ^ set(theirs))])
+        ways = [layout_option(f'frames_by = "{way}"') for way in ("order", "number")]
+        raise UnsettledError(
+            f"{leader.look.source.root}: files such as {leader.first} and {series.first} are equally many and equally "
+            f"long, but only one kind has {odd}. To pair them by their order, use {ways[0]}. If some are lost, use "
+            f"{ways[1]} with {option('on_error', 'skip')}."
+        )
 
 
 @dataclass
@@ -289,6 +304,8 @@ class _Team:
             fitting = [is_near(b, a) if series.media == "gif" else abs(a - b) <= 1 for a, b in lengths]
             if 2 * sum(fitting) <= len(fitting):
                 return False
+            if len({rows for rows, _ in lengths}) == 1:
+                _check_names_leave_one_pairing(self.leader, list(ours), first, list(first.grouped(slots)))
         for own in expanded:
             own.use_as_keys(slots)
         self._add(expanded)
@@ -361,19 +378,31 @@ class _Team:
 
     def _find_chunks(self) -> None:
         """Files that were cut wherever they were full, or shuffled, are one table."""
-        leader = self.leader
-        numbers = list(filter(leader.is_number, self.key_slots))
-        if len(self.members) > 1 or leader.media or leader.has_steps or leader.facts.kind != "table":
-            return
+        leader, numbers = self.leader, list(filter(self.leader.is_number, self.key_slots))
         is_told = "file" in leader.look.source.options.boundary_words
-        if is_told or not numbers or not leader.is_in_file_name(numbers[-1]):
+        if is_told or not numbers or not leader.is_in_file_name(numbers[-1]) or self.descriptions or self.by_order:
+            return
+        sizes = {(len(own.files), own.facts.rows, ITEM in own.uses.values()) for own in self.members}
+        if len(sizes) > 1 or any(own.has_steps or own.facts.kind != "table" for own in self.members):
             return
         folders = [slot for slot in self.key_slots if not leader.is_in_file_name(slot)]
-        files = sorted(next(iter(leader.grouped(folders).values())), key=numbers_in)
-        tables = [leader.look(name).table for name in files[: 2 if len(leader.samples) < 2 else 4]]
-        if any(one and other and are_chunks(one, other) for one, other in pairwise(tables)):
-            leader.uses |= {slot: CHUNK if slot in numbers else ANY for slot in self.key_slots if slot not in folders}
-            self.key_slots = folders
+        if not self._are_chunks(sorted(next(iter(leader.grouped(folders).values())), key=numbers_in)):
+            return
+        for member in self.members:
+            keys = sorted(slot for slot, use in member.uses.items() if use in (EPISODE, NAME)) or self.key_slots
+            member.uses |= {slot: CHUNK if member.is_number(slot) else ANY for slot in keys[len(folders) :]}
+        self.key_slots = folders
+
+    def _are_chunks(self, files: list[str]) -> bool:
+        """The first few files tell, unless they may all be inside one episode."""
+        few, most = (4, 32) if len(self.leader.samples) > 1 else (2, 2)  # of large files, it has one sample
+        tables = (self.leader.look(name).table for name in files[:most])
+        for looks, (one, other) in enumerate(pairwise(tables), 2):
+            if one and other and are_chunks(one, other):
+                return True
+            if looks >= few and not (one and other and may_go_on(one, other)):
+                break
+        return False
 
     def _find_tables_of_episodes(self) -> None:
         files = [series for series in self.waiting if len(series.files) == 1 and not series.media]
@@ -386,12 +415,15 @@ class _Team:
 
     def _column_of_names(self, name: str) -> str | None:
         """The column that names each part once, if the file has one. It is "" where a dict's keys do that."""
-        reading, parts = Reading(self.leader.look.source), [set(names_of(part)) for part in self._parts()]
+        reading, parts = Reading(self.leader.look.source), self._parts()
         for column in ["", *table_of_episodes(name, "", reading)[0]]:
             values, rows = table_of_episodes(name, column, reading)
-            has_no_repeat = len(rows) == max(map(len, values.values()), default=0) <= 2 * len(parts)
+            has_no_repeat = len(set(rows.values())) == max(map(len, values.values()), default=0) <= 2 * len(parts)
             is_plain_count = all(map(str.isdigit, rows)) and not re.search(f"(?i)^$|{EPISODE_WORD}|id|index", column)
-            if has_no_repeat and not is_plain_count and not any(names.isdisjoint(rows) for names in parts):
+            # A row for `train/ep0.npz` says nothing of `val/ep0.npz`.
+            by_path = {rows.get(listed_name(part.name, 2)) for part in parts}
+            others = {row_of(part, rows) for part in parts if listed_name(part.name, 2) not in rows}
+            if has_no_repeat and not is_plain_count and others.isdisjoint({None, *by_path}):
                 return column
         return None
 

@@ -201,6 +201,8 @@ def _frame_numbers(table: Table, member: Member) -> str | None:
         if not numbers or values is None or values.dtype.kind not in "iu" or key in table.roles:
             continue
         is_named, is_plain_count = table.word(key) in words.FRAME_NUMBERS, values[0] in (0, 1)
+        if table.word(key) in words.STEP_COUNTERS and values[0] == numbers[0] and (np.diff(values) > 1).any():
+            is_plain_count = False  # the log has lost rows, so their order does not pair them
         if len(np.unique(values)) < len(values) and not (is_named and ITEM in member.template and not is_plain_count):
             continue
         if is_plain_count and (not is_named or ({values[0], numbers[0]} == {0, 1} and len(values) == len(numbers))):

@@ -269,9 +269,16 @@ def _offsets(table: Table) -> Marks:
                 continue  # a flag of the wrong length, or the length of something else, such as a pole
             elif names is words.ENDS and len(values) and values[-1] == table.steps - 1:
                 return {key: _ends_or_last_rows(table, key, values)}
+            elif names is words.ENDS and _jumps_a_row_later(table, values.astype(np.int64)):
+                return {key: "last_rows"}
             elif names is not words.SPLITS or not (np.diff(values.astype(np.int64)) < 0).any():
                 return {key: kind}
     return _unnamed_offsets(table)
+
+
+def _jumps_a_row_later(table: Table, rows: Cuts) -> bool:
+    motion = Motion(table)
+    return bool(rows.max(initial=0) < table.steps and motion.verdict(rows + 1) and not motion.verdict(rows))
 
 
 def _unnamed_offsets(table: Table) -> Marks:
@@ -489,6 +496,15 @@ def are_chunks(first: Table, second: Table) -> bool:
             return first.steps not in own.cuts
     has_ends = any(before[key][:-1].any() for key in first.end_flags if key in before)
     return has_ends and first.steps >= second.steps and _runs_on(first, second)
+
+
+def may_go_on(first: Table, second: Table) -> bool:
+    """Whether two files may be full chunks of one long episode, so that only later files can tell."""
+    if not first.steps == second.steps > 1:
+        return False
+    ids = [(first.column(key), second.column(key)) for key in named(first, words.EPISODE_IDS)]
+    has_one_id = any(ours is not None and theirs is not None and ours[-1] == theirs[0] for ours, theirs in ids)
+    return has_one_id or _runs_on(first, second)
 
 
 def _share_shuffled_episodes(table: Table, columns: dict[str, NDArray[Any]]) -> bool:

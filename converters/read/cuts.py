@@ -20,7 +20,7 @@ from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.rows import Array, blocks, joined, read_ahead, reordered, row_bytes, span
 
 from .axes import is_flag, is_used
-from .motion import Motion
+from .motion import Motion, all_jumps
 from .reading import Reading
 from .table import Table, share_out
 from .values import Values, unused
@@ -118,7 +118,7 @@ def cuts_by(table: Table, key: str, kind: str) -> Cuts | None:
         same = [continues(*pair) for pair in pairs if len(pair[0]) == table.steps]
         return np.flatnonzero(~np.logical_and.reduce(same)) + 1 if same else None
     if kind == JUMPS:
-        return Motion.all_jumps(table)
+        return all_jumps(table, Motion(table))
     if kind == "seam":
         return None if (row := table.number(key)) is None else np.array([row])
     values = table.vector(key) if kind in LISTS else table.column(key)

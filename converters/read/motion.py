@@ -51,10 +51,10 @@ def _state_arrays(table: Table) -> list[Array]:
 class Motion:
     """How far the state moves from each row to the next, for up to `SAMPLE_ROWS` rows from `first` on."""
 
-    def __init__(self, table: Table, first: int = 0) -> None:
+    def __init__(self, table: Table, first: int = 0, arrays: list[Array] | None = None) -> None:
         stop = min(table.steps, first + SAMPLE_ROWS)
         columns, width = [np.zeros((stop - first, 0))], 0
-        for array in _state_arrays(table):
+        for array in arrays or _state_arrays(table):
             if width < _MOST_NUMBERS and stop > first:
                 columns.append(array[first:stop].reshape(stop - first, -1)[:, :_MOST_NUMBERS].astype(np.float64))
                 width += columns[-1].shape[1]
@@ -125,7 +125,40 @@ class Motion:
                 return period
         return None
 
-    @staticmethod
-    def all_jumps(table: Table) -> NDArray[np.int64]:
-        firsts = range(0, table.steps, SAMPLE_ROWS - 8)  # the samples overlap, since none shows a jump at its edge
-        return np.unique(np.concatenate([Motion(table, first).jumps + first for first in firsts]))
+
+def all_jumps(table: Table, motion: Motion) -> NDArray[np.int64]:
+    """In the whole table, whose first rows `motion` has."""
+    integers = [] if motion.states.size else _integer_columns(table)
+    start, found = Motion(table, 0, integers) if integers else motion, []
+    for first in range(0, table.steps, SAMPLE_ROWS - 8):  # the samples overlap, since none shows a jump at its edge
+        sample = Motion(table, first, integers) if first else start
+        on_grid = _jumps_on_grid(sample.states, start.states[0])
+        found.append(first + (on_grid if len(on_grid) or integers else sample.jumps))
+    return np.unique(np.concatenate(found))
+
+
+def _integer_columns(table: Table) -> list[Array]:
+    """Those that may be a position, such as a log's `x` and `y`. A running index is none."""
+    columns = [table.column(key) for key in table.arrays if key not in table.roles]
+    return [own for own in columns if own is not None and own.dtype.kind in "iu" and np.diff(own, 2).any()]
+
+
+def _jumps_on_grid(states: NDArray[np.float64], start: NDArray[np.float64]) -> NDArray[np.int64]:
+    """A grid world has a few kinds of move, and its other moves are resets.
+
+    To be believed, those must all lead back to `start`, or mostly change more numbers at once than a usual move does.
+    """
+    if len(states) < 16 or not states.size or (states != np.floor(states)).any():
+        return np.zeros(0, np.int64)
+    if np.isin(states, (0, 1)).all() and (states.sum(axis=1) == 1).all():  # one-hot
+        states, start = states.argmax(axis=1)[:, None], start.argmax()[None]
+    moves, reached = np.abs(np.diff(states, axis=0)), states[1:]
+    kinds = np.unique(moves, axis=0, return_inverse=True)[1].ravel()
+    is_usual = moves.sum(axis=1) <= 1
+    for kind in np.flatnonzero(20 * np.bincount(kinds) >= len(moves)):
+        is_usual[kinds == kind] |= np.ptp(reached[kinds == kind], axis=0).any()  # a reset always leads to one place
+    changes, rows = np.count_nonzero(moves, axis=1), np.flatnonzero(~is_usual)
+    are_wide = 2 * np.count_nonzero(changes[rows] > changes[is_usual].max(initial=0)) >= len(rows)
+    has_few_kinds = len(np.unique(kinds[is_usual])) <= states.shape[1] + 2
+    keeps_moving = 2 * np.count_nonzero(changes[is_usual]) > len(moves)
+    return rows + 1 if has_few_kinds and keeps_moving and (are_wide or (reached[rows] == start).all()) else rows[:0]

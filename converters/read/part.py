@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -329,16 +329,22 @@ def _add_what_the_names_tell(episodes: list[SourceEpisode], loaded: Loaded, read
             episode.values.setdefault("demo", Attribute(np.array(demo)))
     for name, column in files.tables_of_episodes.items():
         values, rows = table_of_episodes(name, column, reading)
-        row = next((rows[key] for key in names_of(part) if key in rows), None)
+        row = row_of(part, rows)
         for episode in episodes if row is not None else ():
             own = {key: described(item(value, row or 0)) for key, value in values.items()}
-            episode.values |= _named_apart(own, episode.values, without_suffix(name).rpartition("/")[2])
+            episode.values |= _named_apart(own, episode.values, listed_name(name, 1))
 
 
-def names_of(part: Part) -> list[str]:
-    """What a table of episodes may call a part."""
-    names = [without_suffix(name).rpartition("/")[2] for name in (part.name, part.name.rpartition("/")[0])]
-    return [*names[:1], *part.detail.key[-1:], *names[1:]]
+def listed_name(path: str, levels: int) -> str:
+    """The end of a path without its suffix. With 2 levels, `runs/train/ep3.npz` gives `train/ep3`."""
+    return "/".join(without_suffix(path).split("/")[-levels:])
+
+
+def row_of(part: Part, rows: Mapping[str, int]) -> int | None:
+    """A table of episodes may call a part by its path, its name, its number or its folder."""
+    folder = part.name.rpartition("/")[0]
+    names = [listed_name(part.name, 2), listed_name(part.name, 1), *part.detail.key[-1:], listed_name(folder, 1)]
+    return next((rows[name] for name in names if name in rows), None)
 
 
 def table_of_episodes(name: str, column: str, reading: Reading) -> tuple[Values, dict[str, int]]:
@@ -353,7 +359,8 @@ def table_of_episodes(name: str, column: str, reading: Reading) -> tuple[Values,
         if is_keyed and not column:
             names = np.array(list(content), object)
         texts = [] if names is None else [str(each).replace("\\", "/").rstrip("/") for each in names.tolist()]
-        rows = {normalised(without_suffix(text).rpartition("/")[2]): row for row, text in enumerate(texts)}
+        short, long = ({normalised(listed_name(text, n)): row for row, text in enumerate(texts)} for n in (1, 2))
+        rows = long | short if len(short) == len(texts) else long
         values = with_rows(values, reading.options)
         sized = {key: value for key, value in values.items() if isinstance(value, ARRAYS) and value.ndim}
         return {key: value for key, value in sized.items() if len(value) == len(texts) or not texts}, rows

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rolloutstore.errors import SourceError
-from rolloutstore.ingest.protocol import EMPTY
+from rolloutstore.ingest.options import option
+from rolloutstore.ingest.protocol import DROPPED, EMPTY, Unstorable
 from rolloutstore.ingest.recipe import Spelling
-from rolloutstore.ingest.rows import ARRAYS, LazyRows, RaggedRows, blaming, joined, mapped, row_bytes, whole
+from rolloutstore.ingest.rows import ARRAYS, Array, FileError, LazyRows, RaggedRows, joined, mapped, row_bytes, whole
 
 from .. import containers
 from .nesting import unwrapped
@@ -60,22 +60,38 @@ def steps_in(paths: Sequence[Path], spelling: Spelling | None, reading: Reading)
 
 
 def end_to_end(paths: Sequence[Path], read: Callable[[Path], Values], reading: Reading) -> Values:
-    """The rows of each file after those of the one before. What has no row for each step is the first file's."""
+    """The rows of each file after those of the one before. The first file's attributes stand for all."""
     load = lru_cache(maxsize=2)(read)
-    tables = [Table(_released(path, load), reading.options) for path in paths]
-    values = dict(tables[0].values)
-    for key, first in tables[0].arrays.items():
-        if len(first) != tables[0].steps:
-            continue
-        if any(isinstance(table.values.get(key), RaggedRows) for table in tables):
-            values[key] = joined([table.arrays[key] for table in tables])
-            continue
-        for path, table in zip(paths, tables, strict=True):
-            if getattr(table.arrays.get(key), "shape", None) != (table.steps, *first.shape[1:]):
-                with blaming(path):
-                    raise SourceError(f"its {key!r} lacks the {table.steps:,} rows of {first.shape[1:]} that it needs.")
-        chunks = [table.arrays[key] for table in tables]
-        dtype = np.result_type(*{chunk.dtype for chunk in chunks})
-        cast = partial(np.asarray, dtype=dtype)
-        values[key] = joined([chunk if chunk.dtype == dtype else mapped(chunk, cast) for chunk in chunks])
+    tables = {path: Table(_released(path, load), reading.options) for path in paths}
+    values, columns = Values(), dict[str, Array]()
+    for table in tables.values():
+        values |= {key: value for key, value in table.values.items() if key not in values}
+        columns = {key: array for key, array in table.arrays.items() if len(array) == table.steps} | columns
+    for key, value in values.items():
+        if key in columns:
+            values[key] = _joined_column(key, columns[key], tables)
+        elif isinstance(value, ARRAYS) and len({_as_text(table.values.get(key)) for table in tables.values()}) > 1:
+            values[key] = Unstorable("it differs among the files of one table, and has no row for each step")
     return values
+
+
+def _as_text(value: Any) -> str:
+    return repr(whole(value).tolist()) if isinstance(value, ARRAYS) else ""
+
+
+def _joined_column(key: str, first: Array, tables: dict[Path, Table]) -> Any:
+    is_ragged = any(isinstance(table.values.get(key), RaggedRows) for table in tables.values())
+    for path, table in tables.items():
+        if key not in table.arrays or not (is_ragged or table.arrays[key].shape == (table.steps, *first.shape[1:])):
+            if table.is_dropped(key) and not any(key in own.end_flags for own in tables.values()):
+                return DROPPED
+            raise FileError(
+                f"{path}: its {key!r} lacks the {table.steps:,} rows of {first.shape[1:]} that it needs. To go "
+                f"without that column, use {option('drop', key)}."
+            )
+    chunks = [table.arrays[key] for table in tables.values()]
+    if is_ragged:
+        return joined(chunks)
+    dtype = np.result_type(*{chunk.dtype for chunk in chunks})
+    cast = partial(np.asarray, dtype=dtype)
+    return joined([chunk if chunk.dtype == dtype else mapped(chunk, cast) for chunk in chunks])

@@ -87,7 +87,12 @@ def plain(node: Any) -> Any:
     if isinstance(node, np.void) and node.dtype.names:
         return _fields(np.asarray(node))
     if isinstance(node, Mapping):
-        return {str(key): value for key, value in node.items()}
+        named = {str(key): value for key, value in node.items()}
+        if len(named) < len(node):  # it has keys such as 1 and "1"
+            named = {}
+            for key, value in node.items():
+                named[unused(str(key), named)] = value
+        return named
     return list(node) if isinstance(node, tuple | deque | range) else _simple(node)
 
 
@@ -265,7 +270,10 @@ def _leaf(node: Any) -> Any:
     if kind in "SUT":
         return _texts(whole(node).ravel().tolist(), node.shape)
     if kind in "Mm":
-        return whole(node).astype(f"{kind}8[ns]").astype(np.int64)
+        given = whole(node)
+        nanoseconds = given.astype(f"{kind}8[ns]")
+        fits = nanoseconds.astype(given.dtype).tobytes() == given.tobytes()
+        return nanoseconds.astype(np.int64) if fits else Unstorable("its times do not fit 64 bits of nanoseconds")
     if kind == "c":
         return np.stack([whole(node).real, whole(node).imag], axis=-1)
     if kind == "O":
@@ -359,6 +367,8 @@ def _stacked_arrays(items: list[Any], rows: list[Any]) -> Any:
     shape, given_dtype = shapes.pop(), np.result_type(*dtypes)
     if len(rows) == len(items):
         return _lazy_stack(rows, shape, given_dtype)
+    if shape and given_dtype in (np.int64, np.uint64) and any((abs(whole(row)) > 2**53).any() for row in rows):
+        return Ragged(items, "some rows are missing, and floats would round the others")
     dtype = given_dtype if given_dtype.kind == "f" else np.result_type(given_dtype, np.float32)
     given, filler = iter(rows), np.full(shape, np.nan, dtype)
     filled = _lazy_stack([filler if item is None else next(given) for item in items], shape, dtype)

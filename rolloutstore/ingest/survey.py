@@ -139,7 +139,8 @@ def _check_whole_source(listing: Listing, found: Survey, earlier: Earlier) -> No
     lengths = [shapes.length for surveyed in found.parts for shapes in surveyed.episodes]
     digests = [(surveyed.part.name, digest) for surveyed in found.parts for digest in surveyed.digests]
     is_all = len(found.parts) == len(listing.parts)
-    texts = reader().check_nothing_is_lost(listing, lengths if is_all else [], digests, found.notes)
+    lengths = lengths if is_all or not earlier.parts else []
+    texts = reader().check_nothing_is_lost(listing, lengths, digests, found.notes)
     found.problems += [Problem(text, is_damage=False) for text in texts]
     if earlier.is_recipe_given and not earlier.parts and is_all:
         # A mark that a file lacks is passed over, so a misspelt one would cut nothing.
