@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolloutstore.ingest.names import under
+from rolloutstore.ingest.names import head_of, under
 from rolloutstore.ingest.options import Options, layout_option, option
 from rolloutstore.ingest.protocol import READ_HINT, SourceEpisode, UnsettledError
 from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.rows import ARRAYS, EncodedRows, blocks, joined, row_bytes, span
+from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, blocks, joined, row_bytes, span
 from rolloutstore.ingest.source import Listing
 from rolloutstore.messages import counted
 
 from .guess import words
-from .guess.groups import Leftover
+from .guess.groups import Grouping, Leftover
 from .guess.marks import (
     Candidate,
     candidates,
@@ -27,15 +27,15 @@ from .guess.marks import (
     counts_of,
     following_key,
     guess_lanes,
+    key_option,
     knows_time_limits,
     named_columns,
-    quoted,
 )
 from .guess.times import YEAR_2000
 from .read.axes import is_used
 from .read.cameras import step_numbers
 from .read.cuts import ENOUGH_BLANK_ROWS, JUMPS, LISTS, Cuts, cuts_by, inner, rows_before_blanks
-from .read.groups import CHUNK, media_kind
+from .read.groups import CHUNK
 from .read.motion import NARROW_BYTES, SAMPLE_ROWS, TIME_NAME, Motion, all_jumps
 from .read.part import Loaded
 from .read.table import Table
@@ -46,11 +46,15 @@ _DIGEST_ROW_BYTES = 256
 class Rest(NamedTuple):
     """What a listing knows of the files that are in no part."""
 
-    leftovers: list[Leftover]
+    grouping: Grouping
     sizes: dict[str, int]
-    has_observations: bool
-    is_complete: bool
     named_by_rows: dict[str, int]  # how many files of each template a row must lead to, by a path or a number
+
+
+def _has_rows_like(first: Array, array: object, steps: int) -> bool:
+    if not isinstance(array, ARRAYS) or not array.ndim:
+        return False
+    return (array.shape[1:], array.dtype) == (first.shape[1:], first.dtype) and len(array) - steps in (0, 1)
 
 
 class _Joined:
@@ -61,20 +65,11 @@ class _Joined:
         self.bounds = np.cumsum([0, *(episode.length for episode in episodes)])
         self.steps, values = int(self.bounds[-1]), {}
         for key, first in Table(episodes[0].values, options).arrays.items():
-            if isinstance(first, EncodedRows) or row_bytes(first) > NARROW_BYTES:
-                continue
-            arrays = [episode.values.get(key) for episode in episodes]
-            if all(self._fits(array, first, episode) for array, episode in zip(arrays, episodes, strict=True)):
+            is_cheap = not isinstance(first, EncodedRows) and row_bytes(first) <= NARROW_BYTES
+            if is_cheap and all(_has_rows_like(first, own.values.get(key), own.length) for own in episodes):
                 values[key] = joined([span(e.values[key], 0, e.length) for e in episodes])
         self.table = Table(values, options)
         self.motion = Motion(self.table)
-
-    @staticmethod
-    def _fits(array: object, first: object, episode: SourceEpisode) -> bool:
-        if not isinstance(array, ARRAYS) or not isinstance(first, ARRAYS) or not array.ndim:
-            return False
-        is_same_kind = (array.shape[1:], array.dtype) == (first.shape[1:], first.dtype)
-        return is_same_kind and len(array) - episode.length in (0, 1)
 
     def not_made(self, cuts: Cuts | None) -> Cuts:
         return np.setdiff1d(inner(cuts, self.steps), self.bounds)
@@ -88,9 +83,8 @@ class _Joined:
         """The option that cuts as now, and by `keys` too."""
         axes = [self.layout.axes] if self.layout.axes not in (None, "flat") else []
         marks = [key for key, kind in (self.layout.marks or {}).items() if kind != "seam"]
-        return option(
-            "boundaries", ",".join(dict.fromkeys([*axes, *marks, *keys] if keys or marks else [*axes, "file"]))
-        )
+        cuts = [*marks, *keys] or ["file"]
+        return option("boundaries", ",".join(dict.fromkeys([*axes, *cuts])))
 
     def ask(self, finding: str, key: str, cuts: Cuts) -> UnsettledError:
         return UnsettledError(
@@ -129,13 +123,14 @@ def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: 
     if layout.order is None:
         _check_steps_are_in_order(part)
         _check_no_chunk_is_missing(part, loaded)
-    has_camera = any(media_kind(member.first) for member in loaded.members)
+    has_camera = any(member.media for member in loaded.members)
     is_one_episode = has_camera or words.ONE_EPISODE.fullmatch(loaded.part.name)
     has_fixed_id = "ids" in marks.values() and len(episodes) == 1
     is_settled = is_one_episode or episodes[0].is_whole or layout.every or layout.order
     if not is_settled and (has_fixed_id or not knows_time_limits(part.table, marks)):
         _check_single_marks(part, found, has_fixed_id)
     _check_agents(part)
+    _check_lanes_are_not_cut(part)
     _check_unnamed_lanes(part)
     _check_blank_tails(part)
 
@@ -158,11 +153,15 @@ def _check_files_have_one_order(part: _Joined) -> None:
     keys = [key for key, name in names.items() if name in (*words.STEP_COUNTERS, *words.EPISODE_IDS, "timestamp")]
     for one, other in combinations(keys, 2):
         ours, theirs = np.asarray(table.column(one)), np.asarray(table.column(other))
-        are_twins = names[one] == names[other] and origins[one] != origins[other] and ours.dtype == theirs.dtype
-        if are_twins and np.array_equal(np.sort(ours), np.sort(theirs)) and not np.array_equal(ours, theirs):
+        if names[one] != names[other] or origins[one] == origins[other] or ours.dtype != theirs.dtype:
+            continue
+        are_counts = "step" in names[one] and ours.dtype.kind == "i" and not part.layout.times
+        begin_alike = are_counts and np.array_equal(ours[:2], theirs[:2])
+        if (ours != theirs).any() and (begin_alike or np.array_equal(np.sort(ours), np.sort(theirs))):
             raise UnsettledError(
-                f"{one!r} and {other!r} have the same values in different orders, so the rows of their files do not "
-                f"go together. Sort both files alike. To pair the rows as they are, use {part.boundaries()}."
+                f"{one!r} and {other!r} differ at {part.place(int((ours != theirs).argmax()))}, so their files have "
+                f"different orders or have lost rows. Give both the same rows in one order. To pair the rows as they "
+                f"are, use {part.boundaries()}."
             )
 
 
@@ -179,7 +178,7 @@ def _check_steps_are_in_order(part: _Joined) -> None:
         if len(falls) and part.steps > 3 and (are_dates or counts_each_lane(episodes, values)):
             raise UnsettledError(
                 f"{key!r} falls at {part.place(falls[0])}. To sort the rows by it, use "
-                f"{layout_option(f'order = {quoted(key)}')}. To keep their order, use {part.boundaries()}."
+                f"{key_option('order', key)}. To keep their order, use {part.boundaries()}."
             )
 
 
@@ -199,22 +198,22 @@ def _check_next_observations(part: _Joined) -> None:
     if key is None or not len(breaks):
         return
     if 2 * len(breaks) < within:
-        raise part.ask(f"{key!r} shows that the observations break off", key.partition("/")[0], breaks)
+        raise part.ask(f"{key!r} shows that the observations break off", head_of(key), breaks)
     # They may be of another kind, such as normalised ones. But if they come back in other rows, the rows are mixed.
     obs, after = (array[:SAMPLE_ROWS] for array in part.table.observation_pairs[key])
     seen = {row.tobytes() for row in obs}
     if 2 * len(seen) > len(obs) and 4 * sum(row.tobytes() in seen for row in after) > len(after):
         raise part.ask(
-            f"its rows are shuffled or interleaved: {key!r} is another row's observation", key.partition("/")[0], breaks
+            f"its rows are shuffled or interleaved: {key!r} is another row's observation", head_of(key), breaks
         )
 
 
 def _check_marks_that_agree(part: _Joined, found: dict[str, Candidate]) -> None:
     verdicts = {key: part.motion.verdict(own.cuts) for key, own in found.items()}
-    for key in found:
-        if key in part.table.end_flags and verdicts[key]:
+    for key in filter(verdicts.get, found):
+        if key in part.table.end_flags:
             raise part.ask(f"{key!r} is set and the state jumps", key, found[key].cuts)
-        if found[key].kind == "counter" and part.table.word(key) in words.STEP_COUNTERS and verdicts[key]:
+        if found[key].kind == "counter" and part.table.word(key) in words.STEP_COUNTERS:
             raise part.ask(f"{key!r} starts again and the state jumps", key, found[key].cuts)
     for one, other in combinations(found, 2):
         shared = np.intersect1d(found[one].cuts, found[other].cuts)
@@ -246,9 +245,19 @@ def _check_agents(part: _Joined) -> None:
             count = len(set(np.asarray(part.table.column(key)).tolist()))
             raise UnsettledError(
                 f"{key!r} changes from row to row. For separate episodes of each of the {count} agents, use "
-                f"{layout_option(f'lanes = {quoted(key)}')}. If they take turns in "
+                f"{key_option('lanes', key)}. If they take turns in "
                 f"{counts_of(part.bounds, part.steps)}, use {part.boundaries()}."
             )
+
+
+def _check_lanes_are_not_cut(part: _Joined) -> None:
+    """An id that marks the episodes of other files would cut interleaved rows into single steps."""
+    are_tiny = 3 * len(part.episodes) > part.steps and part.layout.lanes is None and not part.episodes[0].is_whole
+    if are_tiny and (key := (guess_lanes(part.table) or [None])[0]):
+        raise UnsettledError(
+            f"{key!r} changes from row to row. To gather its rows, use {key_option('lanes', key)}. For "
+            f"{counts_of(part.bounds, part.steps)}, use {part.boundaries()}."
+        )
 
 
 def _check_unnamed_lanes(part: _Joined) -> None:
@@ -326,14 +335,14 @@ def check_nothing_is_lost(
     """
     rest: Rest = listing.rest
     root, options, problems = listing.source.root, listing.source.options, []
-    for other in rest.leftovers:
+    for other in rest.grouping.leftovers:
         why = _why_it_is_data(other, rest, listing, lengths) if lengths else None
         if why and not (options.files and other.kind == "frames"):
             hint = f"\n{READ_HINT}" if other.kind == "unknown" else ""
             problems.append(
                 f"{root / other.pattern}: {why}. To go without it, use {option('drop', other.pattern)}.{hint}"
             )
-    if names := [other.pattern for other in rest.leftovers]:
+    if names := [other.pattern for other in rest.grouping.leftovers]:
         notes.leave_out(some(names), "they do not grow with the episodes or their steps")
     if lengths and (unused := sum(rest.named_by_rows.values()) - notes.files_used) > 0 and not options.drop:
         what = f"{counted(unused, 'file')} of {some(list(rest.named_by_rows))}"
@@ -359,10 +368,10 @@ def _are_backups(names: list[str], listing: Listing) -> bool:
 
 
 def _why_it_is_data(other: Leftover, rest: Rest, listing: Listing, lengths: Sequence[int]) -> str | None:
-    count, steps = len(lengths), sum(lengths)
+    count, steps, data = len(lengths), sum(lengths), rest.grouping
     unjoined = "but its names or numbers match none of the data's"
     if other.kind == "unknown":
-        if not rest.is_complete and sum(rest.sizes[name] for name in other.files) > max(4 * listing.size, 1 << 14):
+        if not data.is_complete and sum(rest.sizes[name] for name in other.files) > max(4 * listing.size, 1 << 14):
             return "no converter reads it, and it is far larger than the rest, which may only describe it"
         return "there is one for each episode, but no converter reads it" if other.runs == count > 1 else None
     if other.runs > 1 and other.runs in (count, len(listing.parts)) and other.kind != "words":
@@ -373,10 +382,10 @@ def _why_it_is_data(other: Leftover, rest: Rest, listing: Listing, lengths: Sequ
     if other.runs == 1 and (rows in (steps, steps + count) or rows == count > 2):
         return f"it has a row for each {'episode' if rows == count else 'step'}, {unjoined}"
     is_as_long = all(any(abs(own - length) <= 1 for length in set(lengths)) for own in other.lengths)
-    if 2 * other.runs >= count and rows > 2 and (is_as_long or (other.kind == "frames" and not rest.has_observations)):
+    if 2 * other.runs >= count and rows > 2 and (is_as_long or (other.kind == "frames" and not data.has_observations)):
         return f"it seems to belong to the episodes, {unjoined}"
     if other.has_roles and rows > 2:
         return f"it holds observations or actions, {unjoined}"
-    if rows > 16 and (count == 1 or (not rest.is_complete and rows * other.runs > steps)):
+    if rows > 16 and (count == 1 or (not data.is_complete and rows * other.runs > steps)):
         return f"it has {rows:,} rows, and the data {steps:,} steps. It may have another rate, and has no times"
     return None

@@ -7,10 +7,11 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -20,7 +21,7 @@ from rolloutstore.ingest.limits import STREAMED_RATIO, Budget, check_depth
 from rolloutstore.ingest.names import under
 from rolloutstore.ingest.protocol import FolderFormat, Part, is_store
 from rolloutstore.ingest.report import some
-from rolloutstore.ingest.rows import blaming
+from rolloutstore.ingest.rows import FileError, blaming
 from rolloutstore.ingest.source import Source, files_under
 
 from . import containers
@@ -39,13 +40,6 @@ _LITTER = re.compile(
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".bak", ".lock")
 _ARCHIVE = re.compile(r"(.*)\.(tar(\.\w+)?|tgz|tbz2?|txz|(?<!\.zarr\.)zip)", re.IGNORECASE)
 _ENTRY_BYTES = 4096  # what even an empty file takes
-
-
-@dataclass(frozen=True, slots=True)
-class Unreadable:
-    """The `detail` of a part that could not even be listed. Reading it raises the error, so that it can be skipped."""
-
-    error: str
 
 
 def fits_patterns(name: str, patterns: list[str]) -> bool:
@@ -89,6 +83,10 @@ class Walk:
     def _pass_over(self, name: str, why: str) -> None:
         self._passed_over.setdefault(why, []).append(name)
 
+    def _add_unreadable(self, name: str, error: SourceError | str, *files: str) -> None:
+        """Reading this part raises the error, so that it can be skipped like any bad file."""
+        self.parts.append(Part(name=name or ".", files=files, detail=FileError(str(error))))
+
     def _remove(self, names: list[str], why: str) -> None:
         for name in names:
             del self.files[name]
@@ -125,8 +123,7 @@ class Walk:
             return
         if not self.source.read and (listed := bags.listed_files(path / bags.METADATA)) is not None:
             if missing := [name for name in listed if name not in names]:
-                text = f"{path}: its {bags.METADATA} lists {some(missing)}, which is missing."
-                self.parts.append(Part(name=folder or ".", files=(), detail=Unreadable(text)))
+                self._add_unreadable(folder, f"{path}: its {bags.METADATA} lists {some(missing)}, which is missing.")
                 return
             entries = [entry for entry in entries if entry.name != bags.METADATA]
         for entry in entries:
@@ -173,32 +170,25 @@ class Walk:
             self._pass_over(name, "`files` leaves them out")
         elif name.lower().endswith(_UNFINISHED) and not self.source.is_one_file:
             self._pass_over(name, "they are unfinished files or backups")
-        else:
-            size = _size_of(path)
-            if self.source.read:
-                self.parts.append(Part(name=name, files=(name,)))
-                self.size += size
-            else:
-                self.files[name] = size
-                if name.lower().endswith(bags.PACKED):
-                    self._packed_bag(name)
+        elif self.source.read:
+            self.parts.append(Part(name=name, files=(name,)))
+            self.size += _size_of(path)
+        elif not name.lower().endswith(bags.PACKED):
+            self.files[name] = _size_of(path)
+        elif folder := self._unpacked(name, _decompress):  # a bag's messages are read in any order
+            self.files[name] = _size_of(path)
+            self._add_place(name, folder / path.name)
 
-    def _packed_bag(self, name: str) -> None:
-        """It is unpacked for the length of the run, since its messages are read in any order."""
+    def _unpacked(self, name: str, unpack: Callable[[Path, Path], None]) -> Path | None:
+        """A folder with the file's content, for the length of the run. None if the file is bad."""
         scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=self._scratch, ignore_cleanup_errors=True)
-        path = self.source.path_of(name)
-        target, status = Path(self._cleanup.enter_context(scratch), path.name), path.stat()
+        folder = Path(self._cleanup.enter_context(scratch))
         try:
-            with blaming(path), open_decompressed(path, STREAMED_RATIO) as data, target.open("wb") as file:
-                while block := data.read(1 << 20):
-                    with storage_errors("unpack a bag into the folder that TMPDIR names"):
-                        file.write(block)
+            unpack(self.source.path_of(name), folder)
         except SourceError as error:
-            del self.files[name]
-            self.parts.append(Part(name=name, files=(name,), detail=Unreadable(str(error))))
-            return
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-        self._add_place(name, target)
+            self._add_unreadable(name, error, name)
+            return None
+        return folder
 
     def _is_dropped(self, name: str) -> bool:
         patterns = [pattern for pattern in self.source.options.drop if fits_patterns(name, [pattern])]
@@ -206,13 +196,9 @@ class Walk:
         return bool(patterns)
 
     def _archive(self, name: str, is_chosen: bool) -> None:
-        """It is unpacked for the length of the run, and read as a folder of the same name."""
-        scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=self._scratch, ignore_cleanup_errors=True)
-        folder = Path(self._cleanup.enter_context(scratch))
-        try:
-            links = _unpack(self.source.path_of(name), folder)
-        except SourceError as error:
-            self.parts.append(Part(name=name, files=(name,), detail=Unreadable(str(error))))
+        """It is read as a folder of the same name."""
+        links: dict[str, str] = {}
+        if not (folder := self._unpacked(name, partial(_unpack, links=links))):
             return
         for link, target in links.items():
             own, path = f"{name}/{link}", Path(os.path.normpath(folder / posixpath.dirname(link) / target))
@@ -221,7 +207,7 @@ class Walk:
                 self._pass_over(own, "they are links in an archive")
             else:
                 text = f"{self.source.root / own}: it is a link to {target!r}, which is not in the archive."
-                self.parts.append(Part(name=own, files=(), detail=Unreadable(text)))
+                self._add_unreadable(own, text)
         self._add_place(name, folder)
         if containers.of_folder(folder):
             self.files[name] = _size_of(folder)
@@ -236,7 +222,7 @@ class Walk:
                 with blaming(path):
                     found = list(own.find(path, names, self.reading))
             except SourceError as error:
-                self.parts.append(Part(name=folder or ".", files=(), detail=Unreadable(str(error))))
+                self._add_unreadable(folder, error)
                 return True
             if found:
                 break
@@ -277,16 +263,26 @@ def _is_archive(path: Path) -> bool:
     return not is_npz and not any(name.endswith("/data.pkl") for name in names)
 
 
-def _unpack(path: Path, folder: Path) -> dict[str, str]:
-    """Only regular files, and only inside `folder`. Returns the links, which are left out, with their targets.
+def _decompress(path: Path, folder: Path) -> None:
+    with blaming(path), open_decompressed(path, STREAMED_RATIO) as data:
+        _copy(data, folder / path.name, path)
 
-    The files get the archive's time, so that a later run knows them.
-    """
-    links: dict[str, str] = {}
-    status = path.stat()
+
+def _copy(data: IO[bytes], target: Path, archive: Path) -> None:
+    """The copy gets the archive's time, so that a later run knows it."""
+    with target.open("wb") as file:
+        while block := data.read(1 << 20):
+            with storage_errors(f"unpack {archive} into the folder that TMPDIR names"):
+                file.write(block)
+    status = archive.stat()
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _unpack(path: Path, folder: Path, links: dict[str, str]) -> None:
+    """Only regular files, and only inside `folder`. Its links are left out, and go into `links` with their targets."""
     with blaming(path):
         check_file_present(path)
-        for name, size, data in _members(path, Budget(status.st_size, STREAMED_RATIO), links):
+        for name, size, data in _members(path, Budget(path.stat().st_size, STREAMED_RATIO), links):
             parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
             target = folder.joinpath(*parts)
             if ".." in parts or not target.is_relative_to(folder) or not parts:
@@ -294,10 +290,7 @@ def _unpack(path: Path, folder: Path) -> dict[str, str]:
             if size > shutil.disk_usage(folder).free:
                 raise StorageError(f"There is no room to unpack {path} in {folder}. Set TMPDIR, or unpack it yourself.")
             target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("wb") as file:
-                shutil.copyfileobj(data, file)
-            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-    return links
+            _copy(data, target, path)
 
 
 def _members(path: Path, budget: Budget, links: dict[str, str]) -> Iterator[tuple[str, int, IO[bytes]]]:

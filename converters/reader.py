@@ -19,14 +19,14 @@ from rolloutstore.ingest.source import Examined, Listing, Source
 
 from . import containers
 from .audit import Rest, audit, check_nothing_is_lost, digests_of
-from .find import Unreadable, Walk
+from .find import Walk
 from .formats import FORMATS
 from .guess.groups import Grouping, guess_groups
 from .guess.layout import describe, guess_layout, structure_of, with_spelling, with_spelling_of, without_spelling
 from .guess.series import Looker
 from .guess.splits import with_splits_joined
 from .read import stated
-from .read.groups import ITEM, Files, media_kind, parts_of, sort_files, with_unique_names
+from .read.groups import ITEM, Files, parts_of, sort_files, with_unique_names
 from .read.nesting import unwrapped
 from .read.part import Loaded, cut_tables, episodes_of, joined_tables, load
 from .read.reading import Reading, forget_files
@@ -48,7 +48,7 @@ def list_parts(source: Source, destination: Path, cleanup: ExitStack, scratch: P
     walk.run()
     source, names, notes = walk.source, sorted(walk.files, key=natural_key), walk.reading.notes
     files, rest = sort_files(source.recipe.groups, names)
-    grouping = Grouping([], [], True, True)
+    grouping = Grouping(groups=[], leftovers=[], has_observations=True, is_complete=True)
     if rest:
         with _naming_archives(source):
             source, grouping = _with_guessed_groups(source, names, set(rest), bool(walk.parts))
@@ -65,16 +65,8 @@ def list_parts(source: Source, destination: Path, cleanup: ExitStack, scratch: P
             order = ", paired by order" if group.by_order else ""
             notes.guess(f"read together{f' in {folder}' if folder else ''}: {files_there}{order}")
     indirect = [t for group in groups for t in (*group.named_in_rows, *(own for own in group.files if ITEM in own))]
-    left = Rest(
-        grouping.leftovers,
-        walk.files,
-        grouping.has_observations,
-        grouping.is_complete,
-        {template: len(files.get(template, ())) for template in indirect},
-    )
-    return Listing(
-        source, parts, walk.size + sum(walk.files[name] for own in files.values() for name in own), notes, left
-    )
+    size = walk.size + sum(walk.files[name] for own in files.values() for name in own)
+    return Listing(source, parts, size, notes, Rest(grouping, walk.files, {t: len(files.get(t, ())) for t in indirect}))
 
 
 def _with_guessed_groups(source: Source, names: list[str], new: set[str], has_parts: bool) -> tuple[Source, Grouping]:
@@ -104,11 +96,11 @@ def _with_guessed_groups(source: Source, names: list[str], new: set[str], has_pa
 
 def _tables_only(source: Source, part: Part) -> list[SourceEpisode]:
     """A part's episodes without their frames, unless frames are all that it has."""
-    members = tuple(own for own in part.detail.members if not media_kind(own.first) and ITEM not in own.template)
+    members = tuple(own for own in part.detail.members if not own.media and ITEM not in own.template)
     if members:
         part = replace(part, detail=replace(part.detail, members=members))
     reading = Reading(source)
-    loaded = _load(source, part, with_spelling(part, source.recipe.layout_of(part.name), {}, reading), reading)
+    loaded = _load(part, with_spelling(part, source.recipe.layout_of(part.name), {}, reading), reading)
     layout = guess_layout([loaded], reading)
     if not members:
         return episodes_of(loaded, layout, reading)
@@ -134,10 +126,10 @@ def _naming_archives(source: Source) -> Iterator[None]:
         raise
 
 
-def _load(source: Source, part: Part, layout: Layout, reading: Reading) -> Loaded:
-    detail = part.detail
-    if isinstance(detail, Unreadable):
-        raise FileError(detail.error)
+def _load(part: Part, layout: Layout, reading: Reading) -> Loaded:
+    source, detail = reading.source, part.detail
+    if isinstance(detail, FileError):
+        raise FileError(str(detail))
     if isinstance(detail, Files):
         return load(part, layout, _formats(FileFormat, source), reading)
     if detail is None:
@@ -158,7 +150,7 @@ def guess_layouts(
             spelled = with_spelling(part, given, {}, reading)
             for spelling in (spelled, *spelled.parts.values()):
                 cells |= {name: kind for name, kind in spelling.cells.items() if cells.get(name, "number") == "number"}
-            loaded = _load(source, part, spelled, reading)
+            loaded = _load(part, spelled, reading)
             alike[structure_of(loaded)].append((loaded, reading))
     for structure, own in alike.items():
         with suppress(SourceError), blaming(structure):
@@ -173,7 +165,7 @@ def examine(source: Source, part: Part, given: Layout, known: Mapping[str, Layou
     with _naming_archives(source), blaming(source.place(part.name)):
         loading = Reading(source)
         spelled = with_spelling(part, given, known.get(_CELLS, Layout()).cells, loading)
-        loaded = _load(source, part, spelled, loading)
+        loaded = _load(part, spelled, loading)
         if (shared := known.get(structure_of(loaded))) is not None:
             with suppress(SourceError):
                 return _audited(loaded, with_spelling_of(shared, spelled), given, loading)
@@ -201,4 +193,4 @@ def read(source: Source, part: Part) -> list[SourceEpisode]:
     """By the recipe alone."""
     with _naming_archives(source), blaming(source.place(part.name)):
         reading, layout = Reading(source), source.recipe.layout_of(part.name)
-        return episodes_of(_load(source, part, layout, reading), layout, reading)
+        return episodes_of(_load(part, layout, reading), layout, reading)

@@ -15,18 +15,18 @@ from typing import NamedTuple
 from rolloutstore.errors import MissingExtraError, SourceError
 from rolloutstore.ingest.align import is_near
 from rolloutstore.ingest.names import numbers_in
-from rolloutstore.ingest.options import layout_option, option
+from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import Part, SourceEpisode, UnsettledError
 from rolloutstore.ingest.recipe import Group
 from rolloutstore.ingest.report import some
 
-from ..read.groups import ANY, CHUNK, EPISODE, ITEM, NAME, Key, parts_of
+from ..read.groups import ANY, CHUNK, EPISODE, ITEM, NAME, Key, parts_of, unmatched
 from ..read.nesting import EPISODE_WORD
 from ..read.part import listed_name, row_of, table_of_episodes
 from ..read.reading import Reading
 from .columns import MOST_COLUMNS, are_columns, column_names
 from .layout import guess_episode_numbers
-from .marks import are_chunks, may_go_on
+from .marks import are_chunks, key_option, may_go_on
 from .series import FEW_ROWS, MOST_CAMERAS, Looker, Series, find_series, spread
 from .steps import find_steps
 from .times import run_together
@@ -139,16 +139,13 @@ def _matching_slots(leader: Series, key_slots: list[int], series: Series) -> dic
     return found
 
 
-def _check_names_leave_one_pairing(leader: Series, ours: list[Key], series: Series, theirs: list[Key]) -> None:
-    """Where most names match and the rest are no other way of counting, each series may have lost a file."""
-    has_a_match = any(one == other for one, other in zip(ours, theirs, strict=False))  # so it is no shift of all
-    if has_a_match and len(ours) <= 2 * len(set(ours) & set(theirs)) < 2 * len(ours):
-        odd = some(["/".join(key) for key in sorted(set(ours) ^ set(theirs))])
-        ways = [layout_option(f'frames_by = "{way}"') for way in ("order", "number")]
+def _check_no_file_is_lost(leader: Series, ours: Iterable[Key], series: Series, theirs: Iterable[Key]) -> None:
+    if odd := unmatched(["/".join(key) for key in ours], ["/".join(key) for key in theirs]):
+        ways = [key_option("frames_by", way) for way in ("order", "number")]
         raise UnsettledError(
             f"{leader.look.source.root}: files such as {leader.first} and {series.first} are equally many and equally "
-            f"long, but only one kind has {odd}. To pair them by their order, use {ways[0]}. If some are lost, use "
-            f"{ways[1]} with {option('on_error', 'skip')}."
+            f"long, but only one kind has {some(odd)}. To pair them by their order, use {ways[0]}. If some are "
+            f"lost, use {ways[1]} with {option('on_error', 'skip')}."
         )
 
 
@@ -305,7 +302,7 @@ class _Team:
             if 2 * sum(fitting) <= len(fitting):
                 return False
             if len({rows for rows, _ in lengths}) == 1:
-                _check_names_leave_one_pairing(self.leader, list(ours), first, list(first.grouped(slots)))
+                _check_no_file_is_lost(self.leader, ours, first, first.grouped(slots))
         for own in expanded:
             own.use_as_keys(slots)
         self._add(expanded)

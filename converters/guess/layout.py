@@ -1,6 +1,7 @@
 """Answers all the questions of a layout for some parts that are alike. Each stage reads them by the answers so far."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.align import is_near
-from rolloutstore.ingest.names import name_pattern
+from rolloutstore.ingest.names import head_of, name_pattern
 from rolloutstore.ingest.options import Options, option
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.ingest.protocol import READ_HINT, Attribute, Part, SourceEpisode, UnsettledError
@@ -21,8 +22,8 @@ from rolloutstore.ingest.rows import ARRAYS, blaming
 from .. import containers
 from ..read.axes import Stack, split_by_axes, uneven_lists
 from ..read.cameras import is_path, step_numbers
-from ..read.cuts import all_cuts, cut_into_episodes, split_into_lanes, used_rows
-from ..read.groups import ITEM, Files, Member, media_kind
+from ..read.cuts import all_cuts, split_into_lanes, used_rows
+from ..read.groups import ITEM, Files, Member, unmatched
 from ..read.motion import Motion
 from ..read.nesting import with_field_names
 from ..read.part import (
@@ -30,6 +31,7 @@ from ..read.part import (
     BY_ORDER,
     Loaded,
     add_frames,
+    cut_tables,
     is_dropped,
     is_log_without_rows,
     item_keys,
@@ -54,7 +56,7 @@ def with_spelling(part: Part, given: Layout, usual: Mapping[str, Cells], reading
     """Each text file's own spelling. Only columns whose cells tell nothing go by `usual`, the other files' kinds."""
     layout = given
     for member in part.detail.members if isinstance(part.detail, Files) else ():
-        if media_kind(member.first) or is_dropped(member, reading) or is_log_without_rows(part, member, reading):
+        if member.media or is_dropped(member, reading) or is_log_without_rows(part, member, reading):
             continue
         path, key = reading.source.path_of(member.first), spelling_key(part, member)
         with blaming(path):
@@ -91,7 +93,7 @@ def with_spelling_of(layout: Layout, spelled: Layout) -> Layout:
 def structure_of(loaded: Loaded) -> str:
     """Parts that agree in this get the same layout. It covers names and numbers of axes, and the answers given."""
     trees = [_structure(tree, 5) for tree in loaded.trees.values()]
-    members = [(member.name, media_kind(member.first), ITEM in member.template) for member in loaded.members]
+    members = [(member.name, member.media, ITEM in member.template) for member in loaded.members]
     text = ascii((trees, members, loaded.stated is None, without_spelling(loaded.layout)))
     return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
@@ -142,11 +144,9 @@ def guess_layout(samples: list[Loaded], reading: Reading) -> Layout:
         layout = _with_cuts(layout, _sample(lanes), reading)
     with_items = [member for member in first.members if ITEM in member.template]
     if with_items and layout.episode_numbers is None:
-        lanes = [lane for run in tables[0] for lane in split_by_axes(run, layout, reading)]
-        episodes = [episode for lane in lanes for episode in cut_into_episodes(lane, layout, reading) if episode.length]
-        layout = replace(
-            layout, episode_numbers=guess_episode_numbers(episodes, list(with_items[0].files), reading) or BY_ORDER
-        )
+        episodes = [episode for episode in cut_tables(tables[0], first, layout, reading) if episode.length]
+        key = guess_episode_numbers(episodes, list(with_items[0].files), reading)
+        layout = replace(layout, episode_numbers=key or BY_ORDER)
     if with_items and (layout.times or options.clock):
         layout = with_times(layout, _sample(with_all_files(first, layout, reading.fresh())), reading)
     return layout
@@ -166,8 +166,7 @@ def _with_cuts_of_streams(layout: Layout, runs: list[SourceEpisode], options: Op
     """Values that are held from step to step look like marks of all kinds, so only those with usual names count."""
     tables = [Table(run.values, options) for run in runs]
     if options.says_where_to_cut:
-        every = options.boundaries if isinstance(options.boundaries, int) else None
-        return replace(layout, marks=_all_marks([marks.told_marks(table) for table in tables]), every=every)
+        return _with_told_cuts(layout, tables, options)
     ids = [key for table in tables for key in table.arrays if table.word(key).rpartition("/")[2] in words.EPISODE_IDS]
     found: marks.Marks = dict.fromkeys(ids[:1], "ids") or {key: "ends" for own in tables for key in own.end_flags}
     return replace(layout, marks=found or None) if layout.marks is None else layout
@@ -175,7 +174,7 @@ def _with_cuts_of_streams(layout: Layout, runs: list[SourceEpisode], options: Op
 
 def _with_frame_answers(layout: Layout, loaded: Loaded, episodes: list[SourceEpisode], options: Options) -> Layout:
     tables = [Table(episode.values, options) for episode in _sample(episodes) if not episode.is_exact]
-    stills = [member for member in loaded.members if member.has_steps and media_kind(member.first)]
+    stills = [member for member in loaded.members if member.has_steps and member.media]
     if tables and stills and layout.frame_numbers is None:
         # Cameras with a log of times each have their own numbers, and one column cannot lead to the frames of all.
         have_own_logs = len(stills) > 1 and len({episodes[0].origins.get(key) for key in guess_times(episodes[0])}) > 1
@@ -224,9 +223,13 @@ def guess_episode_numbers(episodes: list[SourceEpisode], items: list[str], readi
     usual = marks.named(table, words.EPISODE_IDS)
     has_labels = bool(episodes) and not episodes[0].label.rpartition("/")[2].isdigit()
     for key in [*(key for key in usual if key in keys), *[BY_LABEL] * has_labels, *(keys if len(episodes) > 2 else ())]:
-        found = [own for own in item_keys(episodes, key, items, reading) if own is not None]
-        # With as many files as episodes, numbers that fit only in part are counted from another start.
-        is_enough = len(found) == len(episodes) or (2 * len(found) > len(episodes) != len(items))
+        matches = item_keys(episodes, key, items, reading)
+        found = [own for own in matches if own is not None]
+        # With as many files as episodes, numbers that fit only in part are counted from another start. Or else each
+        # side has lost some, which only equal lengths would hide.
+        may_be_lost = key in (*usual, BY_LABEL) and unmatched([own or "" for own in matches], items)
+        is_by_order = len(episodes) == len(items) and not (may_be_lost and len({own.length for own in episodes}) == 1)
+        is_enough = len(found) == len(episodes) or (2 * len(found) > len(episodes) and not is_by_order)
         if found and is_enough and len(set(found)) == len(found):
             return key
     return None
@@ -255,31 +258,23 @@ def _with_axes(layout: Layout, runs: list[tuple[str, SourceEpisode]], first: Loa
 
 def is_one_step(table: Table) -> bool:
     """Read as an episode, a step would pass, with the numbers of its action or observation for rows."""
-    arrays = {
-        key: value for key, value in table.values.items() if isinstance(value, ARRAYS) and not value.dtype.hasobject
-    }
-    roles = {key: table.options.stands_for(key.partition("/")[0]) for key in arrays}
+    arrays = {key: own for key, own in table.values.items() if isinstance(own, ARRAYS) and not own.dtype.hasobject}
+    roles = {key: table.options.stands_for(head_of(key)) for key in arrays}
     depth = {role: max(arrays[key].ndim for key in roles if roles[key] == role) for role in roles.values()}
     if depth.get("action", 2) > 1 or depth.get("reward", 0) > 0:
         return False
     deep = [array for array in arrays.values() if array.ndim > 1]
-    are_stills = all(
-        array.ndim == 3 and array.dtype == np.uint8 and array.shape[1] > 4 >= array.shape[2] for array in deep
-    )
+    are_stills = all(own.ndim == 3 and own.dtype == np.uint8 and own.shape[1] > 4 >= own.shape[2] for own in deep)
     if depth["action"] == 0:
         return "obs" in depth and ("reward" in depth or are_stills)
-    action, lengths = (
-        next(arrays[key] for key in roles if roles[key] == "action"),
-        [a.shape[:1] for a in arrays.values()],
-    )
-    have_own_lengths = all(
-        a.ndim == 2 and lengths.count(a.shape[:1]) == 1 and not is_near(len(a), len(action)) for a in deep
-    )
-    if deep and have_own_lengths and action.dtype.kind == "f" and action.ndim and len(action) <= _LONGEST_ACTION:
+    if not deep:
+        return "obs" in depth and "reward" in depth
+    action = next(arrays[key] for key in roles if roles[key] == "action")
+    lengths = Counter(array.shape[:1] for array in arrays.values())
+    have_own_lengths = all(a.ndim == 2 and lengths[a.shape[:1]] == 1 and not is_near(len(a), len(action)) for a in deep)
+    if have_own_lengths and action.dtype.kind == "f" and action.ndim and len(action) <= _LONGEST_ACTION:
         return True  # such as a point cloud beside one action
-    if deep:
-        return are_stills and (depth.get("obs") != 1 or "reward" in depth)
-    return "obs" in depth and "reward" in depth
+    return are_stills and (depth.get("obs") != 1 or "reward" in depth)
 
 
 def _refuse_single_step(table: Table, loaded: Loaded) -> None:
@@ -324,11 +319,7 @@ def _with_cuts(layout: Layout, runs: list[SourceEpisode], reading: Reading) -> L
             layout = replace(layout, lanes=lanes, order=order)
     tables = [Table(lane.values, options) for run in runs for lane in _sample(split_into_lanes(run, layout, reading))]
     if options.says_where_to_cut:
-        every = options.boundaries if isinstance(options.boundaries, int) else None
-        is_padding = layout.padding in options.mark_names
-        return replace(
-            layout, marks={} if is_padding else _all_marks([marks.told_marks(table) for table in tables]), every=every
-        )
+        return _with_told_cuts(layout, [] if layout.padding in options.mark_names else tables, options)
     if is_whole:
         return layout
     if layout.marks is None:
@@ -340,6 +331,11 @@ def _with_cuts(layout: Layout, runs: list[SourceEpisode], reading: Reading) -> L
     if layout.reset_rows is None:
         layout = replace(layout, reset_rows=agreed(lambda own: marks.guess_reset_rows(own, layout.marks or {}), tables))
     return layout
+
+
+def _with_told_cuts(layout: Layout, tables: list[Table], options: Options) -> Layout:
+    every = options.boundaries if isinstance(options.boundaries, int) else None
+    return replace(layout, marks=_all_marks([marks.told_marks(table) for table in tables]), every=every)
 
 
 def _all_marks(found: list[marks.Marks]) -> marks.Marks:
@@ -368,10 +364,8 @@ _AXES = {
 def describe(layout: Layout, given: Layout) -> list[str]:
     """The answers that were guessed and that change what is stored, as the report tells them."""
     new = {name: value for name, value in asdict(layout).items() if value not in (getattr(given, name), NONE)}
-    lines = [
-        f"each item of {place!r} is an episode" for place, holds in new.get("lists", {}).items() if holds == "episodes"
-    ]
-    lines = [line.replace("'.'", "the list") for line in lines]
+    lists = [place for place, holds in new.get("lists", {}).items() if holds == "episodes"]
+    lines = [f"each item of {'the list' if place == '.' else repr(place)} is an episode" for place in lists]
     lines += [f"the keys {place!r} are {holds}" for place, holds in new.get("keys", {}).items()]
     if len(fields := new.get("fields", {})) > 1:
         lines.append(f"tuples are ({', '.join(fields[field] for field in sorted(fields))})")

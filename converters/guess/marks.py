@@ -3,6 +3,7 @@
 A mark with a usual name is believed. Under any other name, it counts if the state jumps there or another mark agrees.
 """
 
+import json
 from collections.abc import Collection
 from itertools import combinations, product
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from rolloutstore.ingest.options import layout_option, option
 from rolloutstore.ingest.protocol import UnsettledError
 from rolloutstore.ingest.recipe import Mark
 from rolloutstore.ingest.rows import row_bytes, span
+from rolloutstore.messages import counted
 
-from ..read.axes import is_flag, is_used
-from ..read.cuts import JUMPS, Cuts, all_cuts, cuts_by, inner, lane_numbers, rows_before_blanks
+from ..read.axes import are_whole_numbers, is_flag, is_used
+from ..read.cuts import JUMPS, Cuts, all_cuts, cuts_by, inner, lane_numbers, rows_before_blanks, union
 from ..read.motion import NARROW_BYTES, SAMPLE_ROWS, TIME_NAME, Motion
 from ..read.table import Table
 from . import words
@@ -49,11 +51,7 @@ def counts_of(cuts: Cuts, steps: int) -> str:
     """A reading as advice shows it: `3 episodes of 9 to 14 steps`."""
     lengths = np.diff(np.unique([0, *inner(cuts, steps), steps]))
     span_text = f"{lengths.min():,}" + (f" to {lengths.max():,}" if lengths.max() > lengths.min() else "")
-    return f"{len(lengths):,} episode{'s' * (len(lengths) > 1)} of {span_text} steps"
-
-
-def _head(table: Table) -> Table:
-    return table if table.steps <= SAMPLE_ROWS else Table(table.rows(0, SAMPLE_ROWS), table.options)
+    return f"{counted(len(lengths), 'episode')} of {span_text} steps"
 
 
 def _plain_columns(table: Table) -> dict[str, NDArray[Any]]:
@@ -62,13 +60,13 @@ def _plain_columns(table: Table) -> dict[str, NDArray[Any]]:
     return {key: values for key in keys if (values := table.column(key)) is not None}
 
 
-def _is_whole(values: NDArray[Any]) -> bool:
-    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
+def _may_be_ids(values: NDArray[Any]) -> bool:
+    return values.dtype.hasobject or are_whole_numbers(values)
 
 
 def candidates(table: Table) -> dict[str, Candidate]:
     """Whatever their names, in the first rows of the table."""
-    table, found = _head(table), {}
+    table, found = table if table.steps <= SAMPLE_ROWS else Table(table.rows(0, SAMPLE_ROWS), table.options), {}
     for key, values in _plain_columns(table).items():
         own = _as_flag(values) or _as_counter(values, bool(TIME_NAME.fullmatch(table.word(key)))) or _as_ids(values)
         if own and key in table.end_flags and own.kind == "starts":
@@ -106,7 +104,7 @@ def _as_counter(values: NDArray[Any], is_time: bool) -> Candidate | None:
 
 def _as_ids(values: NDArray[Any]) -> Candidate | None:
     """It keeps its value for a while, and no value comes back."""
-    if not (values.dtype.hasobject or _is_whole(values)):
+    if not _may_be_ids(values):
         return None
     starts = np.flatnonzero(values[1:] != values[:-1]) + 1
     if 3 * len(starts) > len(values) or len({values[0], *values[starts].tolist()}) <= len(starts):
@@ -168,13 +166,14 @@ def _check_ids_stay_together(table: Table, key: str, cuts: Cuts, has_runs: bool)
     if different <= len(cuts) and not has_runs:
         raise UnsettledError(
             f"the same {key!r} comes back after another, so the rows of its episodes may be mixed. To gather them into "
-            f"{different:,} episodes, use {layout_option(f'lanes = {quoted(key)}')}. To cut at every change, for "
+            f"{different:,} episodes, use {key_option('lanes', key)}. To cut at every change, for "
             f"{counts_of(cuts, table.steps)}, use {option('boundaries', key)}."
         )
 
 
-def quoted(key: str) -> str:
-    return '"' + key.replace("\\", "\\\\").replace('"', '\\"') + '"'
+def key_option(question: str, key: str) -> str:
+    """The option that answers a question of the layout with a key."""
+    return layout_option(f"{question} = {json.dumps(key, ensure_ascii=False)}")
 
 
 def _rare_flags(table: Table, only_time_limits: bool) -> Marks:
@@ -196,7 +195,7 @@ def _rare_flags(table: Table, only_time_limits: bool) -> Marks:
 
 def _check_flags_are_rare(table: Table, marks: Marks) -> None:
     found = all_cuts(table, marks)
-    cuts = np.unique(np.concatenate([np.zeros(0, np.int64), *found.values()]))
+    cuts = union(found)
     if len(cuts) < 2 or (np.diff(cuts) == 1).sum() * 2 <= len(cuts):
         return
     breaks = cuts_by(table, following_key(table) or "", "breaks")
@@ -219,7 +218,7 @@ def _breaks(table: Table, marks: Marks) -> Marks:
         as_starts, as_ends = (inner(cuts_by(table, flag, kind), table.steps) for kind in ("starts", "ends"))
         if len(as_starts) and np.isin(as_starts, breaks).all() and not np.isin(as_ends, breaks).all():
             found[flag] = "starts"
-    flagged = np.concatenate([breaks[:0], *all_cuts(table, marks | found).values()])
+    flagged = union(all_cuts(table, marks | found))
     if len(np.setdiff1d(breaks, flagged)) * (4 if is_complete else 1) < table.steps - 1 - len(breaks):
         found[key] = "breaks"
     return found
@@ -246,7 +245,7 @@ def _ids_of_short_runs(table: Table) -> Marks:
     """Hands of a card game are too short for their id to look like one, but it has a usual name and only rises."""
     for key in named_columns(table, words.RUN_IDS):
         values = np.asarray(table.column(key))
-        rises = np.diff(values.astype(np.float64)) if _is_whole(values) else np.zeros(0)
+        rises = np.diff(values.astype(np.float64)) if are_whole_numbers(values) else np.zeros(0)
         if len(rises) and rises.min() == 0 and 3 * np.count_nonzero(rises) > table.steps:
             return {key: "ids"}
     return {}
@@ -258,7 +257,7 @@ def _offsets(table: Table) -> Marks:
         for key in named(table, names):
             values, is_lengths = table.vector(key), names is words.LENGTHS
             kind: Mark = "lengths" if is_lengths else "offsets"
-            if values is None or not _is_whole(values):
+            if values is None or not are_whole_numbers(values):
                 continue
             if table.column(key) is not None:  # with as many episodes as steps, offsets look like a step column
                 expected = 1 if is_lengths else np.arange(len(values)) + (names is words.ENDS)
@@ -284,7 +283,7 @@ def _jumps_a_row_later(table: Table, rows: Cuts) -> bool:
 def _unnamed_offsets(table: Table) -> Marks:
     for key, array in table.arrays.items():
         values = table.vector(key) if 1 < len(array) <= table.steps / 3 and key not in table.roles else None
-        if values is None or not _is_whole(values) or values.min() < 0:
+        if values is None or not are_whole_numbers(values) or values.min() < 0:
             continue
         rises, is_plausible = (np.diff(values.astype(np.int64)) > 1).all(), len(values) > 2
         verdict = Motion(table).verdict
@@ -306,7 +305,7 @@ def _ends_or_last_rows(table: Table, key: str, values: NDArray[Any]) -> Mark:
         return "last_rows" if np.isin(flagged, values).all() else "offsets"
     if Motion(table).verdict(values.astype(np.int64) + 1):
         return "last_rows"
-    answer = f'marks = {{{quoted(key)} = "last_rows"}}'
+    answer = f'marks = {{{json.dumps(key, ensure_ascii=False)} = "last_rows"}}'
     raise UnsettledError(
         f"{key!r} stops one row short of the data. If it holds last rows, for {counts_of(values + 1, table.steps)}, "
         f"use {layout_option(answer)}. If it holds ends, for {counts_of(values, table.steps)}, use "
@@ -345,7 +344,11 @@ def told_marks(table: Table) -> Marks:
 def _kind_of_mark(table: Table, key: str) -> Mark:
     values, word = table.column(key), table.word(key).rpartition("/")[2]
     if values is None:
-        if (listed := table.vector(key)) is None or not _is_whole(listed) or (len(listed) > 2 and is_flag(listed)):
+        if (
+            (listed := table.vector(key)) is None
+            or not are_whole_numbers(listed)
+            or (len(listed) > 2 and is_flag(listed))
+        ):
             raise SourceError(f"{key!r} holds neither a value for each step nor offsets of episodes.")
         return "lengths" if "len" in word or (listed.sum() == table.steps != listed[-1]) else "offsets"
     if word == "steptype":
@@ -396,8 +399,7 @@ def guess_planned(tables: list[Table]) -> list[str]:
 def guess_reset_rows(table: Table, marks: Marks) -> bool | None:
     """Since 1.0, Gymnasium's vector environments spend the step after an end on the reset. It is no transition."""
     rewards = [values for key in table.numeric("reward") if (values := table.column(key)) is not None]
-    flagged = all_cuts(table, {key: kind for key, kind in marks.items() if kind == "ends"})
-    after = np.unique(np.concatenate([np.zeros(0, np.int64), *flagged.values()]))
+    after = union(all_cuts(table, {key: kind for key, kind in marks.items() if kind == "ends"}))
     if not (rewards and len(after)) or rewards[0][after].any():
         return None
     if {len(array) for array in table.numeric("obs").values()} != {table.steps}:
@@ -413,13 +415,11 @@ def guess_lanes(table: Table) -> tuple[str | None, str | None] | None:
     """The column that tells interleaved rows apart, and the column to sort each lane by. Either may be None."""
     if table.steps < 4:
         return None
-    columns = {key: own for key, own in _plain_columns(table).items() if own.dtype.hasobject or _is_whole(own)}
-    columns = {key: own for key, own in columns.items() if key not in table.end_flags}
-    counters = [
-        key
-        for key, own in columns.items()
-        if not own.dtype.hasobject and words.LIKE_A_COUNTER.fullmatch(table.word(key))
-    ]
+    columns = {
+        key: own for key, own in _plain_columns(table).items() if key not in table.end_flags and _may_be_ids(own)
+    }
+    numeric = [key for key, own in columns.items() if not own.dtype.hasobject]
+    counters = [key for key in numeric if words.LIKE_A_COUNTER.fullmatch(table.word(key))]
     ids = [key for key, own in columns.items() if 1 < len(set(own[:SAMPLE_ROWS].tolist())) <= table.steps / 2]
     ids.sort(key=lambda key: table.word(key) not in words.EPISODE_IDS)
     for key in named_columns(table, words.ENVIRONMENT_IDS):
@@ -456,19 +456,17 @@ def _is_smoother(table: Table, order: NDArray[np.int64]) -> bool:
     states = Motion(table).states
     order = order[order < len(states)]
     before, after = (np.median(np.abs(np.diff(rows, axis=0)), axis=0) for rows in (states, states[order]))
-    return bool(
-        len(states) >= _ENOUGH_ROWS and (before > 0).any() and np.median(after[before > 0] / before[before > 0]) < 1 / 3
-    )
+    ratios = after[before > 0] / before[before > 0]
+    return bool(len(states) >= _ENOUGH_ROWS and len(ratios) and np.median(ratios) < 1 / 3)
 
 
 def _changes_within_episodes(table: Table, key: str) -> bool:
     """Whether an environment's number changes where no episode ends."""
-    ends = list(all_cuts(table, dict.fromkeys(table.end_flags, "ends")).values())
+    ends = all_cuts(table, dict.fromkeys(table.end_flags, "ends"))
     for ids in named_columns(table, words.EPISODE_IDS)[:1]:
         if (own := _as_ids(np.asarray(table.column(ids)))) is not None:
-            ends.append(own.cuts)
-    changes = inner(cuts_by(table, key, "ids"), table.steps)
-    return len(np.setdiff1d(changes, np.concatenate([changes[:0], *ends]))) > 0
+            ends[ids] = own.cuts
+    return len(np.setdiff1d(inner(cuts_by(table, key, "ids"), table.steps), union(ends))) > 0
 
 
 def are_chunks(first: Table, second: Table) -> bool:
@@ -476,7 +474,7 @@ def are_chunks(first: Table, second: Table) -> bool:
     if min(first.steps, second.steps) < 2 or first.values.keys() != second.values.keys():
         return False
     before, after = _plain_columns(first), _plain_columns(second)
-    whole = [key for key in before if key in after and (before[key].dtype.hasobject or _is_whole(before[key]))]
+    whole = [key for key in before if key in after and _may_be_ids(before[key])]
     both = {key: np.concatenate([before[key], after[key]]) for key in whole if before[key].dtype == after[key].dtype}
     if _share_shuffled_episodes(first, both):
         return True

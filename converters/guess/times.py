@@ -53,6 +53,11 @@ def _looks_like_a_date(value: Any) -> bool:
     return any(YEAR_2000 < float(value) / count < _YEAR_2100 for count in PER_SECOND.values())
 
 
+def _begins_with_a_date(row: Any) -> bool:
+    """A wide row that also ends in one is rather made of large numbers."""
+    return _looks_like_a_date(row[0]) and not (len(row) > 2 and _looks_like_a_date(row[-1]))
+
+
 def _candidate(key: str, episode: SourceEpisode) -> _Found | None:
     array, is_in_names = episode.values[key.removesuffix(IN_NAMES)], key.endswith(IN_NAMES)
     *groups, last = key.split("/")
@@ -68,29 +73,22 @@ def _candidate(key: str, episode: SourceEpisode) -> _Found | None:
         may_be_unnamed = array.dtype.itemsize == 8 and array.shape[1:] < (256,) and len(array) > 1
         if is_fraction or not (is_named or may_be_unnamed):
             return None
-        first = array[:1].ravel()
-        if not is_named and not (
-            _looks_like_a_date(first[0]) and not (len(first) > 2 and _looks_like_a_date(first[-1]))
-        ):
+        if not is_named and not _begins_with_a_date(array[:1].ravel()):
             return None
     numbers = times_under(key, episode)
     if numbers is None or not np.isfinite(numbers).any():
         return None
     moves = np.diff(numbers)
-    if len(moves) and (
-        (moves < 0).sum() > max(is_named, len(moves) // (4 if is_named else 20)) or not (moves > 0).any()
-    ):
+    most_falls = max(is_named, len(moves) // (4 if is_named else 20))
+    if len(moves) and ((moves < 0).sum() > most_falls or not (moves > 0).any()):
         return None
     unit = _unit_by_size(numbers)
     if not (is_named or unit):
         return None
     unit = unit or next((UNIT_WORDS[word] for word in sorted(words) if word in UNIT_WORDS), None)
     is_whole = bool((numbers == np.floor(numbers)).all())
-    return _Found(
-        numbers,
-        unit,
-        unit is None and is_whole and (is_in_names or bool((moves == 1).mean() > 0.8 if len(moves) else 0)),
-    )
+    rises_by_one = len(moves) > 0 and bool((moves == 1).mean() > 0.8)
+    return _Found(numbers, unit, may_count=unit is None and is_whole and (is_in_names or rises_by_one))
 
 
 def _unit_by_spacing(numbers: Times) -> str:
@@ -127,9 +125,8 @@ def guess_times(episode: SourceEpisode) -> dict[str, Any]:
     known += [stream.times for stream in episode.streams]
     known += [own.times for own in arrays.values() if isinstance(own, EncodedRows) and own.times is not None]
     units = {key: own.unit for key, own in found.items() if own.unit}
-    for key in sorted(
-        found.keys() - units.keys(), key=lambda key: (found[key].may_count, -len(found[key].numbers), key)
-    ):
+    without_unit = found.keys() - units.keys()
+    for key in sorted(without_unit, key=lambda key: (found[key].may_count, -len(found[key].numbers), key)):
         numbers = found[key].numbers
         fits = {u: max((_overlap(numbers / n, own) for own in known), default=0) for u, n in PER_SECOND.items()}
         unit = max(fits, key=fits.__getitem__)
@@ -138,9 +135,8 @@ def guess_times(episode: SourceEpisode) -> dict[str, Any]:
         units[key] = unit if fits[unit] > 0.01 or (fits[unit] and len(numbers) < 8) else _lone_unit(numbers, known)
         known.append(numbers / PER_SECOND[units[key]])
     # Of several in one table, the first that fits a column is taken: when it was sampled, rather than received.
-    order = sorted(
-        units, key=lambda key: (bool(words_in(key) & _ARRIVAL), "stamp" not in key.lower(), list(found).index(key))
-    )
+    order = [key for key in found if key in units]
+    order.sort(key=lambda key: (bool(words_in(key) & _ARRIVAL), "stamp" not in key.lower()))
     return {key: units[key] for key in order}
 
 
@@ -175,9 +171,8 @@ def run_together(runs: Sequence[Times | None], look_like_streams: bool = False) 
     is_absolute = min(starts) > max(10, _extent(longest)) and (len(set(starts)) > 1 or starts[0] > YEAR_2000)
     if is_absolute:
         return all(_overlap(own, longest) > 0 for own in regular)
-    return (look_like_streams or max(periods) > 1.3 * min(periods)) and all(
-        _overlap(own, longest) > 0.6 for own in regular
-    )
+    are_unlike = look_like_streams or max(periods) > 1.3 * min(periods)
+    return are_unlike and all(_overlap(own, longest) > 0.6 for own in regular)
 
 
 def with_times(layout: Layout, episodes: list[SourceEpisode], reading: Reading) -> Layout:
@@ -192,9 +187,8 @@ def with_times(layout: Layout, episodes: list[SourceEpisode], reading: Reading) 
     found = [sorted_into_streams(episode, layout, options) for episode in episodes]
     spares = [own.spare_rows for own in found]
     # One more row in every episode is a final row. One spare frame in one video, or in some, is none.
-    is_uneven = len({repr([key for key, rows in (spare or {}).items() if rows]) for spare in spares}) > 1 or (
-        len(found) == 1 and found[0].has_one_spare_frame
-    )
+    with_spare_rows = {tuple(key for key, rows in (spare or {}).items() if rows) for spare in spares}
+    is_uneven = len(with_spare_rows) > 1 or (len(found) == 1 and found[0].has_one_spare_frame)
     if None in spares or (is_uneven and not options.trim and all(own.is_placed for own in found)):
         clocks = Counter[str]()
         for own in found:

@@ -28,6 +28,10 @@ def is_flag(values: NDArray[Any]) -> bool:
     return values.dtype.kind in "biuf" and bool(((values == 0) | (values == 1) | (values != values)).all())
 
 
+def are_whole_numbers(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
+
+
 def is_used(array: Array, filler: float | None = 0) -> NDArray[np.bool_]:
     """For each row, whether it holds anything but `filler`. None stands for both zero and NaN."""
 
@@ -217,9 +221,7 @@ class Stack:
             spans = self._extent(used)
             return spans if is_flag(mask) and (np.diff(spans)[:, 0] == used.sum(axis=1)).all() else None
         values = self.table.vector(key) if len(self.table.arrays.get(key, ())) == self.count else None
-        if values is None or values.dtype.kind not in "iuf" or (values != np.floor(values)).any() or values.min() < 0:
-            return None
-        if values.max() > self.steps:
+        if values is None or not are_whole_numbers(values) or values.min() < 0 or values.max() > self.steps:
             return None
         lengths = values.astype(np.int64)
         at_end = np.stack([self.steps - lengths, np.full(self.count, self.steps)], axis=1)

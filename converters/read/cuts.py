@@ -19,7 +19,7 @@ from rolloutstore.ingest.protocol import SourceEpisode, UnsettledError
 from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.rows import Array, blocks, joined, read_ahead, reordered, row_bytes, span
 
-from .axes import is_flag, is_used
+from .axes import are_whole_numbers, is_flag, is_used
 from .motion import Motion, all_jumps
 from .reading import Reading
 from .table import Table, share_out
@@ -76,17 +76,19 @@ def lane_numbers(ids: NDArray[Any]) -> NDArray[np.int64]:
     return np.asarray(np.argsort(np.argsort(first))[inverse], np.int64)
 
 
+def _column_for(question: str, key: str | None, table: Table) -> NDArray[Any]:
+    column = np.zeros(table.steps) if key is None or key == NONE else table.column(key)
+    if column is None:
+        raise UnsettledError(f"the recipe has {question} = {key!r}, which is no column with a value for each step.")
+    return column
+
+
 def split_into_lanes(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[SourceEpisode]:
-    keys = {"lanes": layout.lanes, "order": layout.order}
-    if not episode.length or all(key in (None, NONE) for key in keys.values()):
+    if not episode.length or {layout.lanes, layout.order} <= {None, NONE}:
         return [episode]
-    table, columns = Table(episode.values, reading.options), {}
-    for question, key in keys.items():
-        columns[question] = np.zeros(table.steps) if key is None or key == NONE else table.column(key)
-        if columns[question] is None:
-            raise UnsettledError(f"the recipe has {question} = {key!r}, which is no column with a value for each step.")
-    numbers = lane_numbers(np.asarray(columns["lanes"]))
-    order, lengths = np.lexsort((np.asarray(columns["order"]), numbers)), np.bincount(numbers).tolist()
+    table = Table(episode.values, reading.options)
+    numbers = lane_numbers(_column_for("lanes", layout.lanes, table))
+    order, lengths = np.lexsort((_column_for("order", layout.order, table), numbers)), np.bincount(numbers).tolist()
     check_episode_count(len(lengths))
     gathered = {k: read_ahead(reordered(a, order)) for k, a in table.arrays.items() if len(a) == table.steps}
     for key, array in table.arrays.items():
@@ -153,7 +155,7 @@ def _check_none_is_missing(key: str, ids: NDArray[Any]) -> None:
 
 def _offsets(key: str, values: NDArray[Any], kind: str, steps: int) -> Cuts:
     check_episode_count(len(values))
-    if values.dtype.kind not in "iuf" or (values != np.floor(values)).any():
+    if not are_whole_numbers(values):
         raise SourceError(f"{key!r} holds neither a value for each step nor offsets of episodes.")
     offsets = np.cumsum(values, dtype=np.int64) if kind == "lengths" else values.astype(np.int64)
     if (np.diff(offsets, prepend=0) < 0).any() or offsets.max(initial=0) > steps:
@@ -174,6 +176,10 @@ def all_cuts(table: Table, marks: Mapping[str, str], every: int | None = None) -
     return found
 
 
+def union(found: Mapping[str, Cuts]) -> Cuts:
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *found.values()]))
+
+
 def cut(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[SourceEpisode]:
     """The episodes in one lane. An only episode keeps its label, and several get numbers under it."""
     options, marks = reading.options, layout.marks or {}
@@ -186,8 +192,7 @@ def cut(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[Source
     found = all_cuts(table, marks, layout.every)
     reading.notes.names |= found.keys() - {""}
     check_episode_count(max(map(len, found.values()), default=0) + 1)
-    cuts = np.unique(np.concatenate([np.zeros(0, np.int64), *found.values()]))
-    values = _without_marks(table, marks, reading)
+    cuts, values = union(found), _without_marks(table, marks, reading)
     if not len(cuts):
         return [replace(episode, values=values)]
     bounds = [0, *cuts.tolist(), table.steps]

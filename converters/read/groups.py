@@ -5,10 +5,11 @@ In a template, `{episode}` is a number and `{name}` any text. Files that agree i
 episodes something belongs to, and `{any}` is passed over.
 """
 
+import operator
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -40,6 +41,10 @@ class Member(NamedTuple):
     @property
     def first(self) -> str:
         return next(iter(self.files.values()))[0]
+
+    @property
+    def media(self) -> str | None:
+        return media_kind(self.first)
 
     @property
     def has_steps(self) -> bool:
@@ -83,6 +88,12 @@ def words_of(template: str) -> str:
 def normalised(value: str) -> str:
     """`007` and `7` are the same episode."""
     return str(int(value)) if value.isascii() and value.isdigit() and len(value) < 99 else value
+
+
+def unmatched(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    """The names that only one side has, if most match and it is no shift of all. Each side may then have lost some."""
+    is_mostly_equal = any(map(operator.eq, ours, theirs)) and 2 * len(set(ours) & set(theirs)) >= len(ours)
+    return sorted(set(ours) ^ set(theirs), key=natural_key) if is_mostly_equal else []
 
 
 @lru_cache(maxsize=4096)
@@ -152,7 +163,7 @@ def _part_name(members: list[Member]) -> str:
     """Its one data file, or else the path that its files share."""
     own = [member for member in members if not member.is_shared and not member.is_description]
     own = [member for member in own if ITEM not in member.template] or own
-    leader, tables = own[0], [member for member in own if not member.has_steps and not media_kind(member.first)]
+    leader, tables = own[0], [member for member in own if not member.has_steps and not member.media]
     folder = posixpath.commonpath([posixpath.dirname(member.first) for member in own])
     slots = PLACEHOLDER.findall(leader.template)
     match = _pattern(leader.template).fullmatch(writable(leader.first))
@@ -172,7 +183,7 @@ def with_unique_names(parts: list[Part]) -> list[Part]:
     for part, own in zip(parts, numbers, strict=True):
         name, detail = part.files[0] if part.name in taken else part.name, part.detail
         if are_ids and isinstance(detail, Files):
-            detail = Files(detail.members, detail.key, detail.tables_of_episodes, own[0])
+            detail = replace(detail, number=own[0])
         taken.add(name)
         named.append(replace(part, name=name, detail=detail))
     return sorted(named, key=lambda part: natural_key(part.name))

@@ -134,7 +134,21 @@ def all_jumps(table: Table, motion: Motion) -> NDArray[np.int64]:
         sample = Motion(table, first, integers) if first else start
         on_grid = _jumps_on_grid(sample.states, start.states[0])
         found.append(first + (on_grid if len(on_grid) or integers else sample.jumps))
-    return np.unique(np.concatenate(found))
+    jumps = np.unique(np.concatenate(found))
+    return jumps if len(jumps) else _restarts_after_rewards(table)
+
+
+def _restarts_after_rewards(table: Table) -> NDArray[np.int64]:
+    """The rows after the rare rewards, if each leads back to the first observation. That shows in frames too."""
+    rewards = next((table.column(key) for key in table.numeric("reward")), None)
+    observations = [array for array in table.numeric("obs").values() if len(array) >= table.steps]
+    rows = np.zeros(0, np.int64) if rewards is None else np.flatnonzero(rewards[:-1] != np.median(rewards)) + 1
+
+    def is_first(row: int | np.int64) -> bool:
+        return all(np.array_equal(array[row : row + 1], array[:1]) for array in observations)
+
+    are_restarts = 3 < 3 * len(rows) < table.steps and all(is_first(row) and not is_first(row - 1) for row in rows)
+    return rows if are_restarts else rows[:0]
 
 
 def _integer_columns(table: Table) -> list[Array]:
@@ -151,7 +165,7 @@ def _jumps_on_grid(states: NDArray[np.float64], start: NDArray[np.float64]) -> N
     if len(states) < 16 or not states.size or (states != np.floor(states)).any():
         return np.zeros(0, np.int64)
     if np.isin(states, (0, 1)).all() and (states.sum(axis=1) == 1).all():  # one-hot
-        states, start = states.argmax(axis=1)[:, None], start.argmax()[None]
+        states, start = states.argmax(axis=1)[:, None], np.array([start.argmax()])
     moves, reached = np.abs(np.diff(states, axis=0)), states[1:]
     kinds = np.unique(moves, axis=0, return_inverse=True)[1].ravel()
     is_usual = moves.sum(axis=1) <= 1

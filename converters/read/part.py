@@ -32,7 +32,7 @@ from ..containers.text import NoRowsError
 from . import cameras
 from .axes import split_by_axes
 from .cuts import cut_into_episodes
-from .groups import CHUNK, ITEM, Files, Member, media_kind, normalised, without_suffix, words_of
+from .groups import CHUNK, ITEM, Files, Member, normalised, unmatched, without_suffix, words_of
 from .nesting import EPISODE_WORD, episodes_in, unwrapped
 from .reading import Reading
 from .series import end_to_end, steps_in
@@ -81,7 +81,7 @@ def spelling_of(layout: Layout, key: str) -> Spelling:
 def is_dropped(member: Member, reading: Reading) -> bool:
     if member.name and reading.options.drops(member.name, reading.options.stands_for(member.name)):
         # The arrays of a table may still cut episodes.
-        return member.has_steps or ITEM in member.template or media_kind(member.first) is not None
+        return member.has_steps or ITEM in member.template or member.media is not None
     return False
 
 
@@ -102,7 +102,7 @@ def is_log_without_rows(part: Part, member: Member, reading: Reading) -> bool:
 def load(part: Part, layout: Layout, formats: list[FileFormat], reading: Reading) -> Loaded:
     loaded = Loaded(part, layout)
     for member in loaded.members:
-        if media_kind(member.first) or ITEM in member.template or is_dropped(member, reading):
+        if member.media or ITEM in member.template or is_dropped(member, reading):
             continue
         if is_log_without_rows(part, member, reading):
             reading.notes.leave_out(f"some files of {member.template}", "they have a header and no rows")
@@ -171,10 +171,15 @@ def joined_tables(loaded: Loaded, layout: Layout, reading: Reading) -> list[Sour
     episodes = max((own for _, own in found), key=len, default=[SourceEpisode(0, {}, is_whole=False)])
     for label, own in (pair for pair in found if pair[1] is not episodes):
         if len(own) == len(episodes):
-            for episode, other in zip(episodes, own, strict=True):
-                _join(
-                    episode, _named_apart(other.values, episode.values, label), next(iter(other.origins.values()), None)
+            odd = unmatched([each.label for each in episodes], [each.label for each in own])
+            if odd and len({episode.length for episode in episodes}) == 1:  # otherwise the lengths show a mismatch
+                raise UnsettledError(
+                    f"{label!r} lists other episodes than the file beside it. To go without those that only one of "
+                    f"them has, use {option('drop', ','.join(odd))}."
                 )
+            for episode, other in zip(episodes, own, strict=True):
+                origin = next(iter(other.origins.values()), None)
+                _join(episode, _named_apart(other.values, episode.values, label), origin)
                 episode.length = counted_steps(episode.values, reading.options) if other.length else episode.length
         elif len(own) == 1:
             values = {key: _listed_by_episode(key, value, len(episodes)) for key, value in own[0].values.items()}
@@ -215,8 +220,8 @@ def _named_apart(values: Values, taken: Values, label: str) -> Values:
 
 
 def _comes_after_cutting(member: Member, layout: Layout) -> bool:
-    is_numbered = layout.frame_numbers not in (None, NONE) and member.has_steps and media_kind(member.first)
-    return ITEM in member.template or media_kind(member.first) == "gif" or bool(is_numbered)
+    is_numbered = layout.frame_numbers not in (None, NONE) and member.has_steps and member.media
+    return ITEM in member.template or member.media == "gif" or bool(is_numbered)
 
 
 def add_frames(tables: list[SourceEpisode], loaded: Loaded, layout: Layout, reading: Reading) -> None:
@@ -224,7 +229,7 @@ def add_frames(tables: list[SourceEpisode], loaded: Loaded, layout: Layout, read
     for member in loaded.members:
         if is_dropped(member, reading):
             share_out({member.name: DROPPED}, tables, reading, is_whole_file=False)
-        elif media_kind(member.first) and not _comes_after_cutting(member, layout):
+        elif member.media and not _comes_after_cutting(member, layout):
             files, log = member.files[""], Table(dict(tables[0].values), reading.options) if len(tables) == 1 else None
             _add(cameras.frames_of(member, files, None, reading, log), _origin(member, files, loaded), tables, reading)
 
@@ -254,9 +259,8 @@ def item_keys(episodes: list[SourceEpisode], how: str, items: Sequence[str], rea
         value = episode.label if how == BY_LABEL else episode.values.get(how)
         value = value.value if isinstance(value, Attribute) else value
         if isinstance(value, ARRAYS):
-            value = (
-                whole(span(value, 0, 1) if value.ndim else value).ravel().tolist()[0] if 0 not in value.shape else None
-            )
+            first = span(value, 0, 1) if value.ndim else value
+            value = None if 0 in value.shape else whole(first).ravel().tolist()[0]
         text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
         keys.append(known.get(normalised(text)) or known.get("".join(map(str, numbers_in(text)[-1:]))))
     return keys
@@ -267,9 +271,7 @@ def _attach(episodes: list[SourceEpisode], member: Member, loaded: Loaded, layou
         shares = [(episodes, member.files[""])]
     elif layout.episode_numbers not in (None, BY_ORDER):
         keys = item_keys(episodes, layout.episode_numbers or "", list(member.files), reading)
-        shares = [
-            ([episode], member.files[key]) for episode, key in zip(episodes, keys, strict=True) if key is not None
-        ]
+        shares = [([own], member.files[key]) for own, key in zip(episodes, keys, strict=True) if key is not None]
     elif len(member.files) == len(episodes):
         shares = [([episode], files) for episode, files in zip(episodes, member.files.values(), strict=True)]
     else:
@@ -281,7 +283,7 @@ def _attach(episodes: list[SourceEpisode], member: Member, loaded: Loaded, layou
         reading.notes.files_used += len(files) * (ITEM in member.template)
         if cameras.attach_by_number(own, member, files, layout.frame_numbers or NONE, reading):
             continue
-        if media_kind(member.first):
+        if member.media:
             values = cameras.frames_of(member, files, sum(episode.length for episode in own) or None, reading)
         else:
             one = member._replace(files={"": files})
@@ -306,8 +308,8 @@ def with_all_files(loaded: Loaded, layout: Layout, reading: Reading) -> list[Sou
 
 def episodes_of(loaded: Loaded, layout: Layout, reading: Reading) -> list[SourceEpisode]:
     episodes = with_one_clock(with_all_files(loaded, layout, reading), layout, reading, is_complete=True)
-    played = [episode for episode in episodes if episode.length] or episodes
     if layout.paths and loaded.members:
+        played = [episode for episode in episodes if episode.length] or episodes
         cameras.attach_by_paths(played, layout.paths, reading.source.path_of(loaded.members[0].first).parent, reading)
     if loaded.members:
         _add_what_the_names_tell(episodes, loaded, reading)
@@ -320,7 +322,7 @@ def episodes_of(loaded: Loaded, layout: Layout, reading: Reading) -> list[Source
 
 def _add_what_the_names_tell(episodes: list[SourceEpisode], loaded: Loaded, reading: Reading) -> None:
     part, files = loaded.part, loaded.part.detail
-    gifs = [member for member in loaded.members if media_kind(member.first) == "gif"]
+    gifs = [member for member in loaded.members if member.media == "gif"]
     has_gif_folder = any(ITEM in member.template and not member.is_shared for member in gifs)
     for demo, episode in enumerate(episodes):
         if (has_gif_folder and files.key) or "demoX" in episode.values:  # a file is a task, as in meta-imitation

@@ -51,9 +51,8 @@ def numbers_of_names(files: Sequence[str]) -> Times | None:
         if (seconds := _parsed_dates(texts)) is not None:
             return seconds
     # Ten digits and then nine are seconds and nanoseconds.
-    rows = [
-        re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<!\d)(\d{10})[_\-](\d{9})(?!\d)", r"\1.\2", name)) for name in names
-    ]
+    names = [re.sub(r"(?<!\d)(\d{10})[_\-](\d{9})(?!\d)", r"\1.\2", name) for name in names]
+    rows = [re.findall(r"\d+(?:\.\d+)?", name) for name in names]
     if len(set(map(len, rows))) > 1 or not rows[0]:
         return None
     numbers = np.array(rows, np.float64)
@@ -97,9 +96,8 @@ def times_under(key: str, episode: SourceEpisode, unit: str = "s") -> Times | No
         return _parsed_dates(array) if isinstance(array, np.ndarray) and array.ndim == 1 else None
     if array.ndim > 2 or array.dtype.kind not in "iuf":
         return None
-    times = _divided(
-        whole(array if array.ndim == 1 else mapped(array, lambda rows: rows[:, 0].copy())), PER_SECOND[unit]
-    )
+    column = array if array.ndim == 1 else mapped(array, lambda rows: rows[:, 0].copy())
+    times = _divided(whole(column), PER_SECOND[unit])
     rest = episode.values.get(nanoseconds_key(key, episode.values) or "")
     return times + whole(rest).ravel() / 1e9 if isinstance(rest, ARRAYS) and rest.shape == array.shape else times
 
@@ -238,14 +236,12 @@ def _with_videos_placed(clocks: list[_Clock], others: list[Times], options: Opti
 def _on_the_stamps_clock(streams: Sequence[Stream], times: Mapping[str, str]) -> list[Stream]:
     """Stamps may all be on another clock than the recorder's, as in a simulation. Unstamped streams then join them."""
     told = [name for name, unit in times.items() if unit == "received"]
-    delays: list[tuple[Stream, Times]] = []
     streams = [
         own._replace(times=own.received) if own.received is not None and is_named(told, own.name) else own
         for own in streams
     ]
-    for own in streams:
-        if own.received is not None and own.times is not own.received and len(own.times) > _FEW_ROWS:
-            delays.append((own, own.received - own.times))
+    stamped = [own for own in streams if own.times is not own.received and len(own.times) > _FEW_ROWS]
+    delays = [(own, own.received - own.times) for own in stamped if own.received is not None]
     if not delays or any(abs(np.median(delay)) < _LONGEST_DELAY for _, delay in delays):
         return streams
     guide, delay = max(delays, key=lambda pair: len(pair[1]))
@@ -260,8 +256,7 @@ class Sorted(NamedTuple):
     episode: SourceEpisode  # with lists of rows as arrays
     clocks: list[_Clock]
     untimed: list[str]
-    time_keys: set[str]
-    frame_keys: set[str | None]  # of the columns that lead to frames, by a path or a number
+    layout: Layout
     spare_rows: dict[str, int] | None  # if the streams agree row by row, the rows that each has more than the shortest
 
     @property
@@ -285,7 +280,7 @@ def sorted_into_streams(episode: SourceEpisode, layout: Layout, options: Options
     known = [stream.times for stream in episode.streams] + [own.times for own in clocks if not own.is_videos_own]
     clocks = _with_videos_placed(clocks, known, options) if clocks else clocks
     spare_rows = None if episode.streams else _spare_rows(episode, clocks, options)
-    return Sorted(episode, clocks, untimed, set(times), {*(layout.paths or ()), layout.frame_numbers}, spare_rows)
+    return Sorted(episode, clocks, untimed, layout, spare_rows)
 
 
 def _spare_rows(episode: SourceEpisode, clocks: list[_Clock], options: Options) -> dict[str, int] | None:
@@ -347,10 +342,10 @@ def streams_of(found: Sorted, reading: Reading) -> tuple[SourceEpisode, list[Str
         for key in clock.keys:
             episode.values[key] = _cut(key, episode.values[key], count, key in arrays, reading)
         keys = tuple(key for key in clock.keys if episode.values[key] is not DROPPED)
-        spelled = [own for key in keys if key in found.time_keys for own in _time_keys(key, episode)]
+        spelled = [own for key in keys if key in (found.layout.times or ()) for own in _time_keys(key, episode)]
         time_keys = tuple(key for key in keys if key in spelled and episode.values[key].shape[1:] in ((), (1,)))
         times = clock.times[-count:] if options.trim == "start" else clock.times[:count]
-        is_camera = not found.frame_keys.isdisjoint(keys)
+        is_camera = not {*(found.layout.paths or ()), found.layout.frame_numbers}.isdisjoint(keys)
         streams.append(Stream(name, times, keys, time_keys if len(time_keys) < len(keys) else (), is_camera=is_camera))
     return episode, streams
 
@@ -401,9 +396,8 @@ def with_one_clock(
             try:
                 result += on_one_clock(*streams_of(found, reading), layout.clock, options, reading.notes)
             except SourceError as error:
-                error.args = (
-                    (f"in episode {episode.label}, {error}",) if episode.label and len(episodes) > 1 else error.args
-                )
+                if episode.label and len(episodes) > 1:
+                    error.args = (f"in episode {episode.label}, {error}",)
                 raise
             reading.attrs.pop("fps", None)  # a video's, and the steps now have their own
         elif is_asked and is_complete:
@@ -411,14 +405,14 @@ def with_one_clock(
                 "`clock` and `sample` need times, and it has none. The recipe's `times` can name them."
             )
         else:
-            result.append(_with_spare_times(episode, found, layout, reading) if is_complete else episode)
+            result.append(_with_spare_times(episode, found, reading) if is_complete else episode)
     return result
 
 
-def _with_spare_times(episode: SourceEpisode, found: Sorted, layout: Layout, reading: Reading) -> SourceEpisode:
+def _with_spare_times(episode: SourceEpisode, found: Sorted, reading: Reading) -> SourceEpisode:
     """Its streams agree, and those of another episode may not."""
     counts = {len(found.episode.values[key]) for clock in found.clocks for key in clock.keys}
-    if counts != {episode.length} or len(found.clocks) < 2 or (layout.times or {}).get(TIME, "s") != "s":
+    if counts != {episode.length} or len(found.clocks) < 2 or (found.layout.times or {}).get(TIME, "s") != "s":
         return episode
     try:
         return with_spare_times(episode, streams_of(found, reading.fresh())[1], reading.options)

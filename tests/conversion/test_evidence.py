@@ -211,3 +211,43 @@ def test_large_integers_stay_exact_where_rows_are_missing(src):
     steps = [{"obs": [0.5, 1], "action": 1, "ids": [2**60 + 1, 3] if t % 2 else None} for t in range(9)]
     (src / "ep0.json").write_text(json.dumps(steps))
     assert convert(src)[0]["ids"][1].tolist() == [2**60 + 1, 3]
+
+
+def test_frames_that_start_again_after_each_reward_are_jumps(src):
+    boards = np.eye(25, dtype="u1").reshape(25, 5, 5, 1).repeat(3, axis=3)
+    paths = grid_paths([(0, 0)] * 4)
+    truth = [{"obs": boards[path @ [5, 1]], "reward": 1.0 * (path.sum(axis=1) == 7)} for path in paths]
+    np.savez(src / "a.npz", **joined(truth))
+    refusal(src, "for 4 episodes", "--boundaries jumps")
+    assert_holds(convert(src, boundaries="jumps"), truth)
+
+
+def test_one_log_among_many_may_be_interleaved(src):
+    columns = {"env_id": np.repeat([0, 1], 30), "step": np.tile(np.arange(30), 2), "done": np.arange(60) % 30 == 29}
+    for number in range(11):
+        order = np.argsort(columns["step"], kind="stable") if number == 3 else slice(None)
+        np.savez(src / f"log{number}.npz", **{k: v[order] for k, v in (joined(walks(30, 30)) | columns).items()})
+    assert_holds(convert(src), walks(30, 30) * 11)
+
+
+def test_a_file_that_lost_a_row_is_not_taken_to_lack_the_final_one(src):
+    for number in range(2):
+        save_csv(src / f"ep{number}/arm.csv", {"step": range(21), "x": np.arange(21) / 2})
+        save_csv(src / f"ep{number}/log.csv", {"step": np.delete(range(21), 5), "action": np.arange(20) / 2})
+    refusal(src, "differ at step 5", "lost rows")
+
+
+def test_files_that_list_other_episodes_are_not_paired_by_order(src):
+    truth = walks(*[20] * 5)
+    for key, numbers in (("obs", (0, 1, 2, 4)), ("action", (0, 1, 3, 4))):
+        save_pickle(src / f"{key}.pkl", {f"demo_{at}": {key: truth[at][key]} for at in numbers})
+    refusal(src, "--drop demo_2,demo_3")
+    kept = [{key: truth[at][key] for key in ("obs", "action")} for at in (0, 1, 4)]
+    assert_holds(convert(src, drop=["demo_2", "demo_3"]), kept)
+
+
+def test_an_episode_that_lost_its_frames_does_not_get_another_s(src):
+    save_pickle(src / "a.pkl", {f"demo_{at}": walks(20)[0] | {"reward": np.full(20, at)} for at in (0, 1, 2, 4, 5)})
+    for number in (0, 1, 3, 4, 5):
+        save_frames(src / f"video/demo_{number}", pictures(np.random.default_rng(number), 20))
+    refusal(src, "demo_2", "'image'")
