@@ -20,7 +20,7 @@ from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import EMPTY, UnsettledError
 from rolloutstore.ingest.recipe import Spelling
 
-from .cells import Ambiguous, guess_kind, is_missing, is_number, parse_column
+from .cells import Ambiguous, guess_kind, is_missing, is_number, parse_column, spelled_number
 from .streams import READ_BYTES, also_compressed, open_decompressed
 
 JSON_SUFFIXES = also_compressed(".json", ".jsonl", ".ndjson", ".jsonlines")
@@ -200,17 +200,26 @@ def _rows(text: str, delimiter: str) -> list[_Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if row]
     filled = [(line, cells) for line, cells in rows if any(cells)]
-    if len(filled) in (0, len(rows)) or not _has_only_floats(filled[1:]):
+    if len(filled) in (0, len(rows)) or not _may_all_be_nan([cells for _, cells in filled[1:]]):
         return filled
-    # A step whose floats are all NaN is written as `,,` or `""`. In any other table, such a row is only a gap.
     lines, (first, _), (last, usual) = text.split("\n"), filled[0], filled[-1]
     empty = [line for line, cells in rows if not any(cells) and len(cells) == len(usual) and lines[line - 1].strip(" ")]
-    return sorted(filled + [(line, ["nan"] * len(usual)) for line in empty if first < line < last])
+    empty = [line for line in empty if first < line < last]
+    if empty and len(usual) > 1:  # in a single column, only pandas writes `""`
+        raise SourceError(
+            f"line {empty[0]} has only empty cells. pandas writes a step of NaN so, and a spreadsheet an empty row. "
+            "Write nan into the cells of such lines if they are steps, and else remove them."
+        )
+    return sorted(filled + [(line, ["nan"]) for line in empty])
 
 
-def _has_only_floats(rows: list[_Row]) -> bool:
-    """As a program writes them. A spreadsheet writes 1.0 as 1."""
-    return all(is_number(cell) and not cell.lstrip("-").isdigit() for _, cells in rows for cell in cells if cell)
+def _may_all_be_nan(rows: list[list[str]]) -> bool:
+    """Whether a step may lack every value. It would still have its whole numbers, its text and its time."""
+    cells = (cell for row in rows for cell in row if cell)
+    if not all(is_number(cell) and not cell.lstrip("-").isdigit() for cell in cells):
+        return False
+    columns = (list(map(spelled_number, column)) for column in zip(*rows, strict=False))
+    return not any(None not in own and len(own) > 2 and (np.diff(np.array(own)) > 0).all() for own in columns)
 
 
 def _cells(rows: list[_Row], header_row: int) -> tuple[dict[str, list[str]], list[int]]:
@@ -274,7 +283,11 @@ def _header_row(rows: list[_Row]) -> int:
 def _split(rows: list[_Row], header_row: int) -> tuple[list[str], list[_Row]]:
     """The header, which is empty where there is none, and the data."""
     header = rows[header_row - 1][1] if 0 < header_row <= len(rows) else []
-    body = [(line, cells) for line, cells in rows[header_row:] if cells != header and not _is_comment(cells)]
+    body = [(line, cells) for line, cells in rows[header_row:] if cells != header]
+    # Where rows have no numbers to tell them from comments, one such as `#ff0000,left` has the table's width.
+    has_numbers = any(is_number(cell) for _, cells in body for cell in cells[1:])
+    width = None if has_numbers or len(header) < 2 else len(header)
+    body = [(line, cells) for line, cells in body if not _is_comment(cells) or _filled_width(cells) == width]
     if header and len(body) > 1 and _could_be_header(body[0][1]) and sum(map(is_number, body[1][1])) * 2 > len(header):
         body = body[1:] if _are_units(body[0][1], body[1][1]) else body
     while len(body) > 1 and _is_summary(body[-1][1], body[0][1]):

@@ -103,9 +103,20 @@ def test_words_for_a_missing_number_in_json_lines(src):
     np.testing.assert_array_equal(convert(write(src / "a.jsonl", lines))[0]["speed"][:], [0.5, np.nan, 1.5])
 
 
-@pytest.mark.parametrize("names", [["x"], ["x", "y"]])
 @pytest.mark.parametrize("delimiter", [",", "\t"])
-def test_a_step_whose_floats_are_all_missing_stays(src, names, delimiter):
-    columns = dict.fromkeys(names, np.array([np.nan, 1, 2.5, np.nan, np.nan, -4, 5]))
-    pd.DataFrame(columns).to_csv(src / "pose.csv", sep=delimiter, index=False)
-    assert_holds(convert(src), [columns])
+def test_a_step_whose_floats_are_all_missing_is_never_dropped(src, delimiter):
+    x = np.array([np.nan, 1, 2.5, np.nan, np.nan, -4, 5])
+    pd.DataFrame({"x": x, "y": x}).to_csv(src / "pose.csv", sep=delimiter, index=False)
+    assert "line 2 has only empty cells" in refusal(src)
+    pd.DataFrame({"x": x}).to_csv(src / "pose.csv", sep=delimiter, index=False)
+    assert_holds(convert(src), [{"x": x}])
+
+
+def test_an_empty_row_between_timed_rows_is_no_step(src):
+    write(src / "pose.csv", "clock,x\n0.5,1.5\n1.5,0.5\n,\n2.5,4.5\n")
+    assert convert(src)[0]["x"][:].tolist() == [1.5, 0.5, 4.5]
+
+
+def test_a_row_of_words_that_begins_like_a_comment_is_a_step(src):
+    write(src / "a.csv", "view,action\n.#.,up\n# a remark\n#..,left\n..#,up\n")
+    assert convert(src)[0]["view"][:].tolist() == [".#.", "#..", "..#"]
