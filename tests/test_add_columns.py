@@ -324,3 +324,17 @@ def test_a_refused_call_says_why_and_changes_nothing(store, options, message):
         store.add_columns(**{"function": lambda r: {"x": r}, "inputs": ["reward"]} | options)
     assert store.refresh().schema == store.schema
     store.verify()
+
+
+def test_a_function_that_agrees_on_the_first_batch_is_still_another(store, episodes):
+    """Also in a script that lies beside the package, as in a clone."""
+    first = episodes[0]["reward"][0]
+
+    def add(is_changed):
+        same, other = (lambda r: {"x": r + 0 * first}), (lambda r: {"x": r * (r == first)})
+        store.add_columns(other if is_changed else same, inputs=["reward"], batch_size=1)
+
+    add(is_changed=False)
+    write(store.path, (4,), seed=1)
+    with pytest.raises(rs.SchemaError, match="another function"):
+        add(is_changed=True)

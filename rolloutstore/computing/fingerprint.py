@@ -121,6 +121,6 @@ def _is_library(module: ModuleType | None) -> bool:
 @cache
 def _is_installed(file: str) -> bool:
     path = Path(file)
-    homes = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]]
+    homes = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
     is_in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_in_packages or file.startswith("<frozen") or any(map(path.is_relative_to, homes))
