@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError, unknown_column
 from rolloutstore.format.schema import Column
+from rolloutstore.ingest.interpolation import interpolated, is_flag_or_id
 from rolloutstore.ingest.names import AGE, ALL, CORE, FLAGS, TIME, find_roles, under, words_in
 from rolloutstore.ingest.options import Options, is_named, layout_option, option
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, SourceEpisode, Stream, UnsettledError
-from rolloutstore.ingest.report import Notes, StreamFacts
+from rolloutstore.ingest.report import Notes, StreamFacts, some
 from rolloutstore.ingest.rows import (
     ARRAYS,
     Array,
     EncodedRows,
-    LazyRows,
     RaggedRows,
     blank_rows,
     blocks,
@@ -139,14 +139,17 @@ class _Track:
     def rows_at(self, steps: Times, mode: str) -> Rows:
         """The sample of each step, or -1 where there is none."""
         times = self.times
-        if mode == "next":
-            rows = np.searchsorted(times, steps - SLACK)
-            return np.where(rows < len(times), rows, -1)
-        if mode == "nearest":
-            return np.searchsorted((times[1:] + times[:-1]) / 2, steps)
-        # At a kilohertz or more, the slack would reach the sample after the right one.
+        # At a kilohertz or more, the slack would reach the sample beside the right one.
         slack = min(SLACK, self.period / 2) if self.is_regular else SLACK
-        return np.searchsorted(times, steps + slack, "right") - 1
+        if mode == "next":
+            rows = np.searchsorted(times, steps - slack)
+        elif mode == "nearest":
+            rows = np.searchsorted((times[1:] + times[:-1]) / 2, steps)
+        else:
+            rows = np.searchsorted(times, steps + slack, "right") - 1
+        if self.is_regular:  # it runs at every step, but only to within the slack
+            return rows.clip(0, len(times) - 1)
+        return np.where(rows < len(times), rows, -1)
 
     def answers_to(self, name: str, options: Options) -> bool:
         renamed = [options.rename.get(key, key) for key in self.data]
@@ -258,8 +261,7 @@ def on_one_clock(
     leader = _leader(tracks, guessed_clock, options)
     period = leader.period if leader else 1 / float(options.clock or 1)
     rest = {key: DROPPED if key in timed else _per_episode(value) for key, value in episode.values.items()}
-    episodes, facts = [], {track.name: StreamFacts(samples=len(track.times)) for track in tracks}
-    runs = _shared_runs(tracks, leader)
+    episodes, runs = [], _shared_runs(tracks, leader)
     for start, stop in [(runs[0][0], runs[-1][1])] if "file" in options.boundary_words else runs:
         if leader:
             own_rows = np.flatnonzero((leader.times >= start - SLACK) & (leader.times <= stop + SLACK))
@@ -274,7 +276,7 @@ def on_one_clock(
             episode, length=len(steps), values=dict(rest), streams=(), simpler={}, optional=set(episode.optional)
         )
         for track in tracks:
-            facts[track.name] += _add_track(own, track, steps, own_rows if track is leader else None, period, options)
+            _add_track(own, track, steps, own_rows if track is leader else None, period, options, notes)
         own.values[TIME], own.is_on_one_clock = steps, True
         episodes.append(own)
     if not episodes:
@@ -282,9 +284,10 @@ def on_one_clock(
     for index, own in enumerate(episodes if len(episodes) > 1 else ()):
         own.label = f"{episode.label}/{index}".lstrip("/")
     for track in tracks:
-        has_rate, stalls = track.is_regular or track is leader, len(track.runs()) - 1 if track.is_regular else 0
-        timing = StreamFacts(periods=len(track.times) * has_rate, seconds=len(track.times) * track.period * has_rate)
-        notes.add_stream(track.name, facts[track.name] + timing + StreamFacts(stalls=stalls, leads=track is leader))
+        samples, stalls = len(track.times), len(track.runs()) - 1 if track.is_regular else 0
+        notes.add_stream(track.name, StreamFacts(samples=samples, stalls=stalls, leads=track is leader))
+        if track.is_regular or track is leader:
+            notes.add_stream(track.name, StreamFacts(periods=samples, seconds=samples * track.period))
     count = sum(own.length for own in episodes)
     notes.add_stream(TIME, StreamFacts(periods=count, seconds=count * period))
     notes.names.update(stream.name for stream in streams)
@@ -307,31 +310,37 @@ def with_spare_times(episode: SourceEpisode, streams: Sequence[Stream], options:
 
 
 def _add_track(
-    episode: SourceEpisode, track: _Track, steps: Times, own_rows: Rows | None, period: float, options: Options
-) -> StreamFacts:
+    episode: SourceEpisode,
+    track: _Track,
+    steps: Times,
+    own_rows: Rows | None,
+    period: float,
+    options: Options,
+    notes: Notes,
+) -> None:
     """`own_rows` are given if its samples are the steps."""
 
     def rows_by(mode: str) -> Rows:
-        found = track.rows_at(steps, mode) if own_rows is None else own_rows
-        return np.maximum(found, 0) if track.is_regular else found
+        return track.rows_at(steps, mode) if own_rows is None else own_rows
 
     def ages_by(mode: str) -> NDArray[np.float32]:
         found = rows_by(mode)
         return np.where(found < 0, np.nan, steps - track.times[found]).astype(np.float32)
 
     rows, columns = rows_by(track.mode), dict[str, Array]()
+    blended = _interpolated(track, steps, options, notes) if own_rows is None else {}
     for key, array in track.columns.items():
         mode = track.modes.get(key, track.mode)
         own = rows if mode == track.mode else rows_by(mode)
-        if mode == "linear" and own_rows is None and key in track.data:
-            columns[key] = _interpolated(key, array, track.times, steps, own)
+        if key in blended:
+            columns[key] = blended[key]
         elif track.roles.get(key) in FLAGS and array.dtype.kind in "biuf" and array.ndim == 1:
             columns[key] = _end_flags(whole(array), rows, track, steps[-1])
         elif key in track.time_keys and not track.is_regular and array.dtype.kind in "iu":
             columns[key] = _sampled(whole(array).astype(np.float64), own)  # as where NaN comes before the first event
         else:
             columns[key] = _sampled(array, own)
-    latest = track.rows_at(steps, "latest") if own_rows is None else own_rows
+    latest = rows_by("latest")
     first = min(max(0, latest[0]), int(np.searchsorted(track.times, steps[0] - period + SLACK, "right")))
     bounds = np.append(first if own_rows is None else latest[0], latest + 1)
     every, added = _all_samples(track, bounds, options), {key: ages_by(mode) for key, mode in track.age_modes.items()}
@@ -339,19 +348,28 @@ def _add_track(
     is_fast = not track.is_regular or track.period < 1.1 * period
     is_all_needed = is_fast and bool((np.diff(bounds[1:]) > 1).any())
     episode.simpler |= {} if is_all_needed else dict.fromkeys(every, EMPTY)
-    has_role = any(track.roles.get(key) in CORE for key in track.data)
-    is_constant = own_rows is None and not has_role and _never_changes(track)
-    for key, array in track.data.items():
-        is_setting = _is_a_label(key, array) and track.roles.get(key) != key
-        if is_constant or (is_setting and _is_constant(array)):
-            episode.simpler[key] = Attribute(item(array, 0))
-    if is_constant:
-        episode.simpler |= dict.fromkeys([*added, *every, *track.time_keys], EMPTY)
     if not track.is_regular:
         episode.optional.update(columns, added, every)
-    stored = set(rows[rows >= 0].tolist()) if not (every and is_all_needed) else range(bounds[0], bounds[-1])
-    worst = 0.0 if is_constant else float(np.abs(np.nan_to_num(list(added.values()))).max())
-    return StreamFacts(stored=len(track.times) if is_constant else len(stored), worst_age=worst)
+
+    has_role = any(track.roles.get(key) in CORE for key in track.data)
+    if own_rows is None and not has_role and _never_changes(track):
+        episode.simpler |= {key: Attribute(item(array, 0)) for key, array in track.data.items()}
+        episode.simpler |= dict.fromkeys([*added, *every, *track.time_keys], EMPTY)
+        notes.add_stream(track.name, StreamFacts(stored=len(track.times)))
+        return
+    only_at_steps = []
+    for key, array in track.data.items():
+        if _is_a_label(key, array) and track.roles.get(key) != key and _is_constant(array):
+            episode.simpler[key] = Attribute(item(array, 0))
+        elif not options.drops(key, track.roles.get(key)):
+            is_all_stored = is_all_needed and f"{ALL}/{key}" in every and not options.drops(f"{ALL}/{key}")
+            only_at_steps += [] if is_all_stored else [repr(key)]
+    shown = np.unique(rows[rows >= 0])
+    if only_at_steps and (np.diff(shown) > 1).any():
+        notes.leave_out(f"the samples of {some(only_at_steps)} between two steps", "a step gets only one")
+    stored = len(shown) if only_at_steps else int(bounds[-1] - bounds[0])
+    worst_age = float(np.abs(np.nan_to_num(list(added.values()))).max())
+    notes.add_stream(track.name, StreamFacts(worst_age, stored=stored))
 
 
 def _sampled(array: Array, rows: Rows) -> Array:
@@ -369,32 +387,32 @@ def _sampled(array: Array, rows: Rows) -> Array:
 
 def _end_flags(flags: NDArray[Any], rows: Rows, track: _Track, last_step: float) -> NDArray[Any]:
     """A flag is set once, on the last step that shows its sample or an earlier one."""
-    flagged = np.flatnonzero(np.nan_to_num(flags))
+    flagged, rows = np.flatnonzero(np.nan_to_num(flags)), np.maximum.accumulate(rows)  # -1 may follow the last event
     flagged = flagged[(flagged >= rows[0]) & (track.times[flagged] < last_step + track.stall)]
     result = np.zeros(len(rows), flags.dtype)
     result[np.searchsorted(rows, flagged, "right") - 1] = flags[flagged]
     return result
 
 
-def _interpolated(key: str, array: Array, times: Times, steps: Times, latest: Rows) -> Array:
-    if stored_kind(array).is_text:
-        return _sampled(array, latest)
-    if not _is_numbers(array):
-        raise UnsettledError(f"`sample` cannot interpolate {key!r}, whose rows are pictures or change in length.")
+def _interpolated(track: _Track, steps: Times, options: Options, notes: Notes) -> dict[str, Array]:
+    """The columns that `sample` wants interpolated. Text, flags and ids get the latest sample instead."""
+    columns = {}
+    for key, array in track.data.items():
+        if track.modes[key] != "linear" or _is_a_label(key, array) or track.roles.get(key) in FLAGS:
+            continue
+        if not _is_numbers(array):
+            raise UnsettledError(f"`sample` cannot interpolate {key!r}, whose rows are pictures or change in length.")
+        if key in options.sample or not is_flag_or_id(array):
+            columns[key] = array
+        else:
+            notes.guess(f"{key!r} holds flags or ids, and is interpolated only if `sample` names it")
+    if not columns:
+        return {}
+    times = track.times
     rows = np.maximum(np.searchsorted(times, steps, "right") - 1, 0)
-    following = np.minimum(rows + 1, len(times) - 1)
-    shares = ((steps - times[rows]) / np.maximum(times[following] - times[rows], 1e-12)).clip(0, 1)
-    shares = np.where(latest < 0, np.nan, shares).reshape(-1, *[1] * (array.ndim - 1))
-    before, after, dtype = taken(array, rows), taken(array, following), np.result_type(array.dtype, np.float32)
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        one, other, share = before[start:stop].astype(np.float64), after[start:stop], shares[start:stop]
-        with np.errstate(invalid="ignore"):
-            return np.where(
-                (share == 0) | ((one == other) & (share == share)), one, one + share * (other - one)
-            ).astype(dtype)
-
-    return LazyRows(before.shape, dtype, read)
+    gaps = times[np.minimum(rows + 1, len(times) - 1)] - times[rows]
+    shares = ((steps - times[rows]) / np.maximum(gaps, 1e-12)).clip(0, 1)
+    return interpolated(columns, rows, np.where(track.rows_at(steps, "latest") < 0, np.nan, shares), notes)
 
 
 def _is_a_label(key: str, array: Array) -> bool:

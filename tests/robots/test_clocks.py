@@ -466,3 +466,69 @@ def test_a_later_run_adds_new_recordings_and_verify_finds_a_changed_time(src):
     runs[1][COMMANDS] += 0.04
     write(src / "1.h5", runs[1])
     assert "differs" in verified(src).output
+
+
+def turning(times):
+    """A pose that turns about one axis at 5 radians a second, and its angle."""
+    angle = 5 * (times - EPOCH)
+    quaternion = np.c_[np.outer(np.sin(angle / 2), [0.6, 0, 0.8]), np.cos(angle / 2)]
+    return np.c_[np.outer(angle, [0.001, 0.002, 0.003]), quaternion], angle
+
+
+@pytest.mark.parametrize(
+    "columns", [{"pose": slice(7)}, {"p": slice(3), "q": slice(3, 7)}, {"x": 3, "y": 4, "z": 5, "zw": 6}]
+)
+def test_quaternions_are_interpolated_as_rotations(src, convert, columns):
+    log = ticks(7, 3, EPOCH)
+    poses = turning(log)[0]
+    poses[:, 3:] *= np.sign(poses[:, 6:])  # as drivers do, since q and -q are one rotation
+    write(src / "a.h5", usual_times(), tool=(log, {name: poses[:, at] for name, at in columns.items()}))
+    episode = converted(src, sample={"tool": "linear"})[0]
+    found, wanted = np.column_stack([episode[f"tool/{name}"][:] for name in columns]), turning(episode["time"][:])[0]
+    assert np.allclose(found[:, -4:] * np.sign(found[:, -1:] * wanted[:, -1:]), wanted[:, 3:], 0, 1e-5)
+    assert np.allclose(found[:, :-4], wanted[:, : found.shape[1] - 4], 0, 1e-6) and verified(src).exit_code == 0
+    assert any("quaternion" in line for line in convert(dry_run=True, sample={"tool": "linear"}).guesses)
+
+
+@pytest.mark.parametrize(("least", "turn"), [(-np.pi, 2 * np.pi), (0, 2 * np.pi), (-180, 360), (0, 360)])
+def test_angles_that_wrap_are_interpolated_the_short_way(src, least, turn):
+    def wrapped(times):
+        return (turning(times)[1] * turn / (2 * np.pi) - least) % turn + least
+
+    log = ticks(15, 3, EPOCH + 0.01)
+    switch = np.where(np.arange(len(log)) % 4 < 2, least + 0.02 * turn, least + 0.98 * turn)
+    write(src / "a.h5", usual_times(), base=(log, {"state": np.c_[wrapped(log), switch]}))
+    episode = converted(src, sample={"base": "linear"})[0]
+    steps = episode["time"][:]
+    assert np.allclose(episode["base/state"][:], np.c_[wrapped(steps), np.interp(steps, log, switch)], 0, 1e-3)
+
+
+@pytest.mark.parametrize("mark", ["done", "episode"])
+def test_flags_and_ids_are_not_interpolated(src, mark):
+    camera, log = ticks(30, 3, EPOCH + 0.01), ticks(10, 3, EPOCH)
+    marks = {"done": np.arange(30) % 10 == 9, "episode": np.arange(30) // 10}
+    write_video(src / "cam.mp4", range(90))
+    write_log(src / "cam_times.csv", {"t": camera})
+    write_log(src / "log.csv", {"t": log, "action": np.arange(30.0) / 4, mark: marks[mark]})
+    assert [len(episode) for episode in converted(src, sample={"log": "linear"})] == [30, 30, 27]
+
+
+def test_the_next_sample_of_a_fast_stream_is_not_in_the_past(src):
+    write(src / "a.h5", {"camera": ticks(25, 2, EPOCH), COMMANDS: ticks(2000, 2, EPOCH)})
+    assert np.allclose(converted(src, sample={"cmd": "next"})[0]["age/cmd"][:], 0, 0, 1e-5)
+
+
+def test_the_next_sample_of_the_last_step_is_never_the_first(src):
+    """The last step comes a millisecond after the last command, and rounding decides whether that is too late."""
+    write(src / "a.h5", {JOINTS: ticks(200, 2), COMMANDS: np.append(np.arange(34) / 20, 1.699)})
+    assert converted(src, clock=10, sample={"cmd": "next"})[0]["cmd/value"][-1][0] == COMMANDS + 34
+
+
+@pytest.mark.parametrize("beside", [{}, {"exposure": np.arange(60.0)}])
+def test_the_report_counts_frames_between_steps(src, convert, beside):
+    times = {JOINTS: ticks(200, 2, EPOCH), COMMANDS: ticks(10, 2, EPOCH)}
+    write(src / "a.h5", times, wrist=(ticks(30, 2, EPOCH), {"image": frames(60), **beside}))
+    report = convert(dry_run=True, clock="cmd")
+    assert any(line.startswith("wrist") and "40 of 60 samples left out" in line for line in report.streams)
+    assert report.left_out == ["the samples of 'wrist/image' between two steps: a step gets only one"]
+    assert any("'arm/value' between" in line for line in convert(dry_run=True, clock="cmd", drop="all").left_out)
