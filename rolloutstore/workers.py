@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 from typing import Any, TypeVar
 
 from rolloutstore.errors import ArgumentError, StorageError, missing_extra
@@ -20,17 +22,15 @@ from rolloutstore.platform import usable_cores
 _T = TypeVar("_T")
 _REMOTE_WINDOW = 1024
 _CONNECT_SECONDS = 30
-_functions: dict[int, Callable[..., Any]] = {}
+_inherited: Callable[..., Any]  # in a forked worker, the function of its tasks
 
 
-class _Inherited:
-    """A function that forked workers find in their own memory, since a lambda or a closure does not pickle."""
+def _run_batch(function: Callable[..., _T], tasks: list[tuple[Any, ...]]) -> list[_T]:
+    return list(starmap(function, tasks))
 
-    def __init__(self, key: int) -> None:
-        self._key = key
 
-    def __call__(self, *arguments: Any) -> Any:
-        return _functions[self._key](*arguments)
+def _run_inherited(tasks: list[tuple[Any, ...]]) -> list[Any]:
+    return _run_batch(_inherited, tasks)
 
 
 @dataclass(frozen=True)
@@ -45,34 +45,33 @@ class Workers:
     executor: Executor | None = None
 
     @contextmanager
-    def carrying(self, function: Callable[..., _T]) -> Iterator[Callable[..., _T]]:
-        """The user's function in a form that reaches the workers."""
-        if self.executor is not None:
-            yield function
-            return
-        key = id(token := object())
-        _functions[key] = function
-        try:
-            yield _Inherited(key)
-        finally:
-            del _functions[key], token
-
-    def batches(self, items: list[_T]) -> list[list[_T]]:
-        """Enough to share out evenly, and large enough that small items do not cost a task each."""
-        size = max(1, min(64, len(items) // (8 * self.count)))
-        return [items[start : start + size] for start in range(0, len(items), size)]
-
-    @contextmanager
-    def results(self, function: Callable[..., _T], tasks: list[tuple[Any, ...]]) -> Iterator[Iterator[_T]]:
-        """The results in order. On leaving, no task is running any more."""
+    def results(
+        self, function: Callable[..., _T], tasks: list[tuple[Any, ...]], *, batched: bool = False
+    ) -> Iterator[Iterator[_T]]:
+        """The results in order. On leaving, no task is running any more. Small tasks should travel `batched`."""
         count = min(self.count, len(tasks))
         if self.executor is None and count <= 1:
-            yield (function(*task) for task in tasks)
+            yield starmap(function, tasks)
             return
-        pending: deque[Future[_T]] = deque()
-        executor = self.executor or _local_pool(count)
+        size = max(1, min(64, len(tasks) // (8 * self.count))) if batched else 1  # enough batches to share out evenly
+        run: Callable[..., list[_T]] = partial(_run_batch, function)
+        window = _REMOTE_WINDOW if self.executor else 4 * count
+        # Where forking is unsafe or forbidden, threads stand in: decoding and compressing release the GIL.
+        if self.executor is None and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+            executor, run = _forked_pool(count, function), _run_inherited
+        else:
+            executor = self.executor or ThreadPoolExecutor(count)
+        pending: deque[Future[list[_T]]] = deque()
+
+        def in_order() -> Iterator[_T]:
+            for start in range(0, len(tasks), size):
+                pending.append(executor.submit(run, tasks[start : start + size]))
+                while len(pending) >= (window if start + size < len(tasks) else 1):
+                    yield from pending[0].result()
+                    pending.popleft()
+
         try:
-            yield _in_order(executor, function, tasks, pending, _REMOTE_WINDOW if self.executor else 4 * count)
+            yield in_order()
         except pickle.PicklingError as error:
             raise ArgumentError(
                 f"The executor cannot send your function to its workers ({error}). Define it in a module."
@@ -89,39 +88,22 @@ class Workers:
                 wait([future for future in pending if not future.cancel()])
 
 
-def _in_order(
-    executor: Executor,
-    function: Callable[..., _T],
-    tasks: Iterable[tuple[Any, ...]],
-    pending: deque[Future[_T]],
-    window: int,
-) -> Iterator[_T]:
-    for task in tasks:
-        pending.append(executor.submit(function, *task))
-        if len(pending) >= window:
-            yield pending[0].result()
-            pending.popleft()
-    while pending:
-        yield pending[0].result()
-        pending.popleft()
-
-
-def _local_pool(count: int) -> Executor:
+def _forked_pool(count: int, function: Callable[..., Any]) -> Executor:
     """Forked workers start at once, and unlike spawned ones do not run the user's script again.
 
-    Where forking is unsafe or forbidden, threads stand in: decoding and compressing release the GIL.
+    They find `function` in their own memory, so it may hold a lambda or a closure, which would not pickle.
     """
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
-        return ThreadPoolExecutor(count)
     # PyAV 18 keeps a converter with threads of its own for each thread that has used it. A forked child would wait
     # for those forever, so they are dropped here, and PyAV makes new ones as it needs them.
     if hasattr(pyav_frames := sys.modules.get("av.video.frame"), "_thread_local"):
         vars(pyav_frames)["_thread_local"] = threading.local()
-    return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent, (os.getpid(),))
+    return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (os.getpid(), function))
 
 
-def _follow_parent(parent: int) -> None:
+def _start_worker(parent: int, function: Callable[..., Any]) -> None:
     """A worker ends with a killed parent, and at once on Ctrl-C."""
+    global _inherited
+    _inherited = function
 
     def watch() -> None:
         while os.getppid() == parent:

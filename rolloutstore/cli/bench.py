@@ -1,6 +1,5 @@
 """`rolloutstore bench`"""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -10,7 +9,6 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,30 +38,11 @@ _THREAD_BYTES = 1 << 20
 Batches = Generator[Batch, None, None]
 
 
-@dataclass(frozen=True)
-class Timing:
-    data: str  # "store", a codec of the sample, or "memmap"
-    threads: int
-    bytes: int
-    raw_bytes: int | None  # None for the store itself, whose folder may hold more than the timed columns
-    batches_per_second: float
-
-
-@dataclass(frozen=True)
-class Results:
-    columns: list[str]
-    length: int
-    batch_size: int
-    batch_bytes: int
-    sample_episodes: int
-    timings: list[Timing]
-
-
 class _Sample:
     """Random episodes that hold a window, end to end in a raw file a column. The last is cut to fit the size."""
 
     def __init__(self, store: Store, names: list[str], length: int, size: int, folder: Path) -> None:
-        self.folder, self._schema = folder, {name: store.schema[name] for name in names}
+        self.folder, self.length, self._schema = folder, length, {name: store.schema[name] for name in names}
         self.step_bytes = sum(column.row_bytes for column in self._schema.values())
         lengths = snapshot_of(store).lengths
         chosen = np.random.default_rng(0).permutation(np.flatnonzero(lengths >= length))
@@ -88,8 +67,9 @@ class _Sample:
                 writer.add({name: self.rows(name, episode, 0, steps) for name in self.columns})
         return open_store(self.folder / codec)
 
-    def batches(self, length: int, batch_size: int, threads: int) -> Batches:
+    def batches(self, batch_size: int, threads: int) -> Batches:
         """The least work that gives such batches: a copy into buffers that are used again."""
+        length = self.length
         out = {name: np.empty((batch_size, length, *c.shape), c.dtype) for name, c in self._schema.items()}
         wide = [name for name, column in self._schema.items() if is_wide(column)]
         windows = np.cumsum([0, *(np.diff(self.bounds) - length + 1)])
@@ -115,56 +95,50 @@ class _Sample:
                 yield {**out, "_episode": episodes, "_start": starts}
 
 
-def measure(
-    store: Store,
-    *,
-    length: int,
-    batch_size: int,
-    threads: Sequence[int],
-    codecs: Sequence[str],
-    columns: Sequence[str],
-    sample_bytes: int,
-    seconds: float,
-) -> Results:
-    """Only reads `store`. The contenders take turns, `seconds` in all for each, and each rate is a median."""
-    for name in columns:
+def _loaded(windows: Windows, batch_size: int, threads: int) -> Batches:
+    loader = Loader(windows, batch_size, sampler=Uniform(), threads=threads, output="numpy", rank=0, world_size=1)
+    warnings.filterwarnings("ignore", "This Loader decodes")  # the table shows what that advice would say
+    yield from loader
+
+
+def _numeric_columns(store: Store, asked: Sequence[str]) -> list[str]:
+    for name in asked:
         if store.schema[name].in_array.is_text:
             raise ArgumentError(f"{name!r} is text or changes in length, which a memory map cannot hold. Leave it out.")
-    names = list(dict.fromkeys(columns)) or [name for name, c in store.schema.items() if not c.in_array.is_text]
+    names = list(dict.fromkeys(asked)) or [name for name, c in store.schema.items() if not c.in_array.is_text]
     if len(store) and not names:
         raise ArgumentError("The store has only text and rows of changing length, which a memory map cannot hold.")
-    windows = Windows(store, length, fields=names or None)
+    return names
+
+
+def _timings(
+    store: Store, sample: _Sample, batch_size: int, threads: Sequence[int], codecs: Sequence[str], seconds: float
+) -> list[dict[str, Any]]:
+    """The contenders take turns, `seconds` in all for each, and each rate is a median."""
 
     def stored_rows(name: str, episode: int, start: int, stop: int) -> Any:
         return store.by_id(episode)[name][start:stop]
 
-    def loading(windows: Windows, threads: int) -> Batches:
-        loader = Loader(windows, batch_size, sampler=Uniform(), threads=threads, output="numpy", rank=0, world_size=1)
-        warnings.filterwarnings("ignore", "This Loader decodes")  # the table shows what that advice would say
-        yield from loader
-
-    with tempfile.TemporaryDirectory(prefix="rolloutstore-bench-") as folder:
-        sample = _Sample(store, names, length, sample_bytes, Path(folder))
-        readers: dict[str, Callable[[int], Batches]] = {"store": partial(loading, windows)}
-        sizes = {"store": store_bytes(snapshot_of(store), allocated=True), "memmap": sample.raw_bytes}
-        for codec in dict.fromkeys(codecs):
-            copy = sample.stored(codec)
-            readers[codec], sizes[codec] = (
-                partial(loading, Windows(copy, length)),
-                store_bytes(snapshot_of(copy), allocated=True),
-            )
-        readers["memmap"] = partial(sample.batches, length, batch_size)
-        rates: dict[tuple[str, int], list[float]] = {(data, count): [] for count in threads for data in readers}
-        for _, (data, count) in itertools.product(range(ROUNDS), rates):
-            with closing(readers[data](count)) as batches:
-                _rate(batches, seconds / ROUNDS / 2)  # maps the pages, and starts the threads
-                rates[data, count].append(_rate(batches, seconds / ROUNDS))
-                _check(data, next(batches), names, length, stored_rows if data == "store" else sample.rows)
-    timings = [
-        Timing(data, count, sizes[data], None if data == "store" else sample.raw_bytes, float(np.median(measured)))
+    stores = {"store": store} | {codec: sample.stored(codec) for codec in dict.fromkeys(codecs)}
+    windows = {data: Windows(own, sample.length, fields=list(sample.columns)) for data, own in stores.items()}
+    rates: dict[tuple[str, int], list[float]] = {(data, count): [] for count in threads for data in (*stores, "memmap")}
+    for _, (data, count) in itertools.product(range(ROUNDS), rates):
+        read = partial(_loaded, windows[data]) if data in windows else sample.batches
+        with closing(read(batch_size, count)) as batches:
+            _rate(batches, seconds / ROUNDS / 2)  # maps the pages, and starts the threads
+            rates[data, count].append(_rate(batches, seconds / ROUNDS))
+            _check(data, next(batches), sample, stored_rows if data == "store" else sample.rows)
+    sizes = {data: store_bytes(snapshot_of(own), allocated=True) for data, own in stores.items()}
+    return [
+        {
+            "data": data,
+            "threads": count,
+            "bytes": sizes.get(data, sample.raw_bytes),
+            "raw_bytes": None if data == "store" else sample.raw_bytes,  # its folder may hold other columns too
+            "batches_per_second": float(np.median(measured)),
+        }
         for (data, count), measured in rates.items()
     ]
-    return Results(names, length, batch_size, batch_size * length * sample.step_bytes, len(sample.bounds) - 1, timings)
 
 
 def _rate(batches: Batches, seconds: float) -> float:
@@ -175,10 +149,10 @@ def _rate(batches: Batches, seconds: float) -> float:
     return count / elapsed
 
 
-def _check(data: str, batch: Mapping[str, Any], names: list[str], length: int, rows: Callable[..., Any]) -> None:
-    places = zip(batch["_episode"].tolist(), batch["_start"].tolist(), strict=True)
-    for (place, (episode, start)), name in itertools.product(enumerate(list(places)[:_CHECKED_WINDOWS]), names):
-        if batch[name][place].tobytes() != rows(name, episode, start, start + length).tobytes():
+def _check(data: str, batch: Mapping[str, Any], sample: _Sample, rows: Callable[..., Any]) -> None:
+    places = list(zip(batch["_episode"].tolist(), batch["_start"].tolist(), strict=True))[:_CHECKED_WINDOWS]
+    for (place, (episode, start)), name in itertools.product(enumerate(places), sample.columns):
+        if batch[name][place].tobytes() != rows(name, episode, start, start + sample.length).tobytes():
             raise RolloutStoreError(
                 f"Reading {name!r} ({data}) gave other bytes than were stored, in episode {episode} from step {start}. "
                 "Run `rolloutstore verify` on the store, and report this as a bug if it passes."
@@ -225,40 +199,44 @@ def bench(
     if not 0 < seconds < math.inf:
         raise click.BadParameter(f"{seconds} is not a positive number.", param_hint="--seconds")
     opened = open_store(store)
-    report = measure(
-        opened,
-        length=length or min(_LENGTH, int(snapshot_of(opened).lengths.max(initial=1))),
-        batch_size=batch_size,
-        threads=threads or [default_threads()],
-        codecs=codec or lossless_codecs(),
-        columns=column,
-        sample_bytes=sample_mb * 1_000_000,
-        seconds=seconds,
-    )
-    click.echo(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(_lines(store, report)))
+    names = _numeric_columns(opened, column)
+    length = length or min(_LENGTH, int(snapshot_of(opened).lengths.max(initial=1)))
+    Windows(opened, length, fields=names or None)  # which explains why a store has no such windows
+    with tempfile.TemporaryDirectory(prefix="rolloutstore-bench-") as folder:
+        sample = _Sample(opened, names, length, sample_mb * 1_000_000, Path(folder))
+        counts, codecs = threads or [default_threads()], codec or lossless_codecs()
+        report = {
+            "columns": names,
+            "length": length,
+            "batch_size": batch_size,
+            "batch_bytes": batch_size * length * sample.step_bytes,
+            "sample_episodes": len(sample.bounds) - 1,
+            "timings": _timings(opened, sample, batch_size, counts, codecs, seconds),
+        }
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(store, report)))
 
 
-def _lines(path: Place, report: Results) -> Iterator[str]:
-    memmaps = {timing.threads: timing for timing in report.timings if timing.data == "memmap"}
-    sample_bytes = report.timings[-1].bytes
-    batch = f"{counted(report.batch_size, 'window')} of {counted(report.length, 'step')}"
-    yield f"{printable(str(path))}: batches of {batch}, {size_text(report.batch_bytes)} each"
-    yield f"  columns  {', '.join(map(printable, report.columns))}"
-    yield f"  sample   {counted(report.sample_episodes, 'episode')}, {size_text(sample_bytes)} raw"
-    heads, table = ["", "threads", "size", "smaller", "batches/s", "GB/s", "of memmap"], []
-    for timing in report.timings:
-        rate = timing.batches_per_second
-        table.append(
-            [
-                "the store" if timing.data == "store" else f"sample, {timing.data}",
-                str(timing.threads),
-                size_text(timing.bytes),
-                f"{timing.raw_bytes / timing.bytes:.1f}×" if timing.raw_bytes else "",
-                f"{rate:,.{int(rate < 100)}f}",
-                f"{rate * report.batch_bytes / 1e9:.2f}",
-                f"{rate / memmaps[timing.threads].batches_per_second:.2f}×",
-            ]
-        )
+def _lines(path: Place, report: Mapping[str, Any]) -> Iterator[str]:
+    timings, batch_bytes = report["timings"], report["batch_bytes"]
+    memmaps = {timing["threads"]: timing["batches_per_second"] for timing in timings if timing["data"] == "memmap"}
+    sample_bytes = timings[-1]["bytes"]
+    batch = f"{counted(report['batch_size'], 'window')} of {counted(report['length'], 'step')}"
+    yield f"{printable(str(path))}: batches of {batch}, {size_text(batch_bytes)} each"
+    yield f"  columns  {', '.join(map(printable, report['columns']))}"
+    yield f"  sample   {counted(report['sample_episodes'], 'episode')}, {size_text(sample_bytes)} raw"
+    heads = ["", "threads", "size", "smaller", "batches/s", "GB/s", "of memmap"]
+    table = [
+        [
+            "the store" if data == "store" else f"sample, {data}",
+            str(threads),
+            size_text(size),
+            f"{raw_bytes / size:.1f}×" if raw_bytes else "",
+            f"{rate:,.{int(rate < 100)}f}",
+            f"{rate * batch_bytes / 1e9:.2f}",
+            f"{rate / memmaps[threads]:.2f}×",
+        ]
+        for data, threads, size, raw_bytes, rate in (timing.values() for timing in timings)
+    ]
     sides = ["left"] + ["right"] * (len(heads) - 1)
     yield f"\n{tabulate(table, heads, tablefmt='plain', disable_numparse=True, colalign=sides)}\n"
     yield "Bytes were checked in a batch of every timing. Pages that have been read stay cached: these are warm rates."

@@ -1,13 +1,14 @@
 """`rolloutstore convert`."""
 
 import re
+from functools import partial
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from rolloutstore.cli.options import codec_option
-from rolloutstore.cli.read_option import read_option
+from rolloutstore.cli.user_code import read_option
 from rolloutstore.format.manifest_document import ALIGNMENTS
 from rolloutstore.ingest.convert import convert as run_conversion
 
@@ -41,6 +42,10 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> An
     return sizes["*"] if list(sizes) == ["*"] else sizes
 
 
+_names_option = partial(click.option, multiple=True, metavar="NAME", callback=_names)
+_pairs_option = partial(click.option, multiple=True, callback=_pairs)
+
+
 @click.command()
 @click.argument("src")
 @click.argument("dst")
@@ -50,17 +55,12 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> An
 @click.option("--append", is_flag=True, help="Add SRC to a store that has episodes from elsewhere.")
 @read_option
 @click.option("--files", multiple=True, metavar="PATTERN", help="Read only the files that fit, such as '*.mat'.")
-@click.option("--rename", multiple=True, metavar="OLD=NEW", callback=_pairs, help="Store a column under another name.")
-@click.option("--drop", multiple=True, metavar="NAME", callback=_names, help="Leave out a column, group or files.")
-@click.option(
-    "--dtypes", multiple=True, metavar="NAME=DTYPE", callback=_pairs, help="Cast a column. Overflow is an error."
-)
-@click.option(
-    "--per-episode", multiple=True, metavar="NAME", callback=_names, help="An array that is one value an episode."
-)
-@click.option(
+@_pairs_option("--rename", metavar="OLD=NEW", help="Store a column under another name.")
+@_names_option("--drop", help="Leave out a column, group or files.")
+@_pairs_option("--dtypes", metavar="NAME=DTYPE", help="Cast a column. Overflow is an error.")
+@_names_option("--per-episode", help="An array that is one value an episode.")
+@_names_option(
     "--boundaries",
-    multiple=True,
     metavar="HOW",
     callback=_boundaries,
     help="What cuts episodes: a column, a number of steps, file, folder, jumps, stacked, time_major or time_last.",
@@ -70,18 +70,14 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> An
 @click.option(
     "--clock", metavar="STREAM|RATE", callback=_clock, help="The stream whose samples are the steps, or steps a second."
 )
-@click.option(
-    "--sample",
-    multiple=True,
-    metavar="NAME=HOW",
-    callback=_pairs,
-    help="Which sample of a stream a step gets: latest, next, nearest, linear or hold.",
+@_pairs_option(
+    "--sample", metavar="NAME=HOW", help="Which sample of a stream a step gets: latest, next, nearest, linear or hold."
 )
 @click.option(
     "--resize", multiple=True, metavar="[NAME=]HxW", callback=_sizes, help="Resize all pictures, or one column."
 )
 @click.option("--gray/--no-gray", help="Store pictures as grey.")
-@click.option("--bgr", multiple=True, metavar="NAME", callback=_names, help="Swap red and blue in a column, or in '*'.")
+@_names_option("--bgr", help="Swap red and blue in a column, or in '*'.")
 @click.option("--no-bgr", is_flag=True, help="Swap no column, even if the source says that it is BGR.")
 @click.option("--min-length", default=1, metavar="STEPS", help="Leave out shorter episodes.")
 @click.option("--frames", metavar="FOLDER", help="Where the frames or GIFs are, if not inside SRC.")

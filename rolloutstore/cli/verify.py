@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from rolloutstore.api import open_store
 from rolloutstore.cli.options import STORE, Place
-from rolloutstore.cli.read_option import read_option
+from rolloutstore.cli.user_code import read_option
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.files import Files
 from rolloutstore.format.manifest import read_manifest
@@ -18,7 +18,7 @@ from rolloutstore.format.segment import SegmentEntry, describe_ids
 from rolloutstore.indices import IdRuns
 from rolloutstore.messages import counted, printable
 from rolloutstore.remote.files import files_of
-from rolloutstore.store.verify import Damage, find_damage
+from rolloutstore.store.verify import find_damage
 from rolloutstore.urls import store_root
 from rolloutstore.writing.repair import Repair, repair_store
 
@@ -42,20 +42,19 @@ def verify(store: Place, source: Path | None, read: Callable[[Path], object] | N
     if read is not None and source is None:
         raise click.UsageError("--read is for reading the source. Pass --source too.")
     files = files_of(store_root(store) if repair or source else store)  # those two refuse a URL
-    if repair:
-        with _progress(files) as advance:
-            report = repair_store(store_root(store), advance)
-        _print_damage(report.damage)
+    with _progress(files) as advance:
+        report = repair_store(store_root(store), advance) if repair else None
+        found = find_damage(files, advance) if report is None else report.damage
+    for damage in found:
+        holds = f" ({describe_ids(damage.segment.id_span)})" if damage.segment else ""
+        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.error.cause}"))
+    if found and report is not None:
         _print_repair(report)
-    else:
-        with _progress(files) as advance:
-            found = find_damage(files, advance)
-        _print_damage(found)
-        if found:
-            raise CorruptStoreError(
-                f"{counted(len(found), 'file')} of {files.describe()!r} {'is' if len(found) == 1 else 'are'} damaged. "
-                "Restore from a copy, or run this again with --repair."
-            )
+    elif found:
+        raise CorruptStoreError(
+            f"{counted(len(found), 'file')} of {files.describe()!r} {'is' if len(found) == 1 else 'are'} damaged. "
+            "Restore from a copy, or run this again with --repair."
+        )
     opened = open_store(store)
     click.echo(f"OK: {counted(len(opened), 'episode')} and {counted(opened.num_steps, 'step')} pass their checksums.")
     if source is not None:
@@ -73,15 +72,7 @@ def _progress(files: Files) -> Iterator[Callable[[SegmentEntry], object]]:
         yield lambda entry: bar.update(entry.live_steps)
 
 
-def _print_damage(found: Sequence[Damage]) -> None:
-    for damage in found:
-        holds = f" ({describe_ids(damage.segment.id_span)})" if damage.segment else ""
-        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.error.cause}"))
-
-
 def _print_repair(report: Repair) -> None:
-    if not report.damage:
-        return
     lost = len(report.lost_episodes)
     click.echo(
         f"Set aside {counted(lost, 'episode')}: {_ids(report.lost_episodes)}." if lost else "No episode was lost."

@@ -68,31 +68,24 @@ def render(
       rolloutstore render car.rollouts sheet.png
       rolloutstore render car.rollouts lap.gif --episode 3
     """
-    shown = _draw(open_store(store), out, ids=ids, columns=columns, frames=frames, fps=fps)
-    click.echo(printable(f"Wrote {out}: {shown}"))
-
-
-def _draw(
-    store: Store, path: Path, *, ids: Sequence[int], columns: Sequence[str], frames: int | None, fps: float
-) -> str:
-    """Writes a GIF or a contact sheet, as the suffix says, and returns what it shows."""
-    suffix = path.suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise ArgumentError(f"{str(path)!r} must end in .png or .jpg for a contact sheet, or in .gif.")
-    if not len(store):
-        raise ArgumentError(f"{str(store.path)!r} has no episodes to draw.")
-    names = _checked_columns(store, columns)
-    usual = spaced(len(store), 1 if suffix == ".gif" else SHEET_EPISODES)
-    episodes = [store.by_id(id) for id in ids] or [store[position] for position in usual]
+    opened, is_gif = open_store(store), out.suffix.lower() == ".gif"
+    if out.suffix.lower() not in _SUFFIXES:
+        raise ArgumentError(f"{str(out)!r} must end in .png or .jpg for a contact sheet, or in .gif.")
+    if not len(opened):
+        raise ArgumentError(f"{str(opened.path)!r} has no episodes to draw.")
+    names = _checked_columns(opened, columns)
+    usual = spaced(len(opened), 1 if is_gif else SHEET_EPISODES)
+    episodes = [opened.by_id(id) for id in ids] or [opened[position] for position in usual]
     shown = f"{', '.join(map(repr, names))} of {'episodes' if len(episodes) > 1 else 'episode'} "
     shown += ", ".join(str(episode.id) for episode in episodes)
     drawn = [snapshot_of(episode) for episode in episodes]
-    with new_path(path) as partial:
-        if suffix != ".gif":
+    with new_path(out) as partial:
+        if is_gif:
+            written, rows = write_gif(partial, drawn, names, frames or GIF_FRAMES, fps)
+            shown += f", {counted(written, 'frame')}" + (f" evenly spaced over {rows:,}" if written < rows else "")
+        else:
             contact_sheet(drawn, names, frames or SHEET_FRAMES).save(partial)
-            return shown
-        written, rows = write_gif(partial, drawn, names, frames or GIF_FRAMES, fps)
-    return f"{shown}, {counted(written, 'frame')}" + (f" evenly spaced over {rows:,}" if written < rows else "")
+    click.echo(printable(f"Wrote {out}: {shown}"))
 
 
 def _checked_columns(store: Store, columns: Sequence[str]) -> list[str]:

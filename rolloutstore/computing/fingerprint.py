@@ -58,11 +58,8 @@ class _Digest:
             self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
             return value.dtype.str, value.shape
         if torch and isinstance(value, torch.Tensor):
-            return (
-                str(value.dtype),
-                tuple(value.shape),
-                value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy(),
-            )
+            raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            return str(value.dtype), tuple(value.shape), raw
         if torch and isinstance(value, torch.nn.Module):  # it always runs in eval mode
             return type(value), {name: item for name, item in vars(value).items() if name != "training"}
         return _parts_of_code(value) or _state(value)

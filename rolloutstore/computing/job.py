@@ -5,7 +5,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from rolloutstore.computing.user_function import Output, UserFunction
 from rolloutstore.errors import (
     ArgumentError,
     CorruptStoreError,
-    RolloutStoreError,
     SchemaError,
     StaleStoreError,
     with_advice,
@@ -66,20 +66,15 @@ class _Computation:
     keys: Mapping[str, str]  # each column's name in the manifest: its own, or a hidden token
     recorded_inputs: list[str]  # replaced columns and values whose recorded rows the function has yet to get
 
-    def __call__(
-        self, batch: list[_Work], manifest: Manifest, advance: Callable[[int], object] | None
-    ) -> list[_Work | RolloutStoreError]:
-        """Each segment's results, or why its files could not be read."""
-        results: list[_Work | RolloutStoreError] = []
-        for work in batch:
-            try:
-                # A folder for each attempt, since a cluster repeats the task of a worker that seems to have died.
-                attempt = replace(work, folder=work.folder / uuid.uuid4().hex, values={})
-                self._fill(attempt, manifest, advance)
-                results.append(attempt)
-            except (StaleStoreError, CorruptStoreError) as error:
-                results.append(error)
-        return results
+    def __call__(self, manifest: Manifest, advance: Callable[[int], object] | None, work: _Work) -> _Work | Exception:
+        """The segment's results, or why its files could not be read."""
+        # A folder for each attempt, since a cluster repeats the task of a worker that seems to have died.
+        attempt = replace(work, folder=work.folder / uuid.uuid4().hex, values={})
+        try:
+            self._fill(attempt, manifest, advance)
+        except (StaleStoreError, CorruptStoreError) as error:
+            return error
+        return attempt
 
     def _fill(self, work: _Work, manifest: Manifest, advance: Callable[[int], object] | None) -> None:
         entry = work.entry
@@ -205,12 +200,11 @@ class ColumnJob:
 
     def _compute(self, unfinished: list[_Work], workers: Workers, bar: Any) -> None:
         manifest = replace(self._store.manifest, segments=(), evicted=(), pages=())  # it travels with every task
-        batches = workers.batches(unfinished) if workers.executor else [[work] for work in unfinished]
-        tasks = [(batch, manifest, None if workers.executor else bar.update) for batch in batches]
+        compute = partial(self._computation, manifest, None if workers.executor else bar.update)
         waiting: list[_Work] = []
         due, steps = time.monotonic() + _UNCOMMITTED_SECONDS, bar.n
-        with workers.results(self._computation, tasks) as results:
-            for work, result in zip(unfinished, chain.from_iterable(results), strict=True):
+        with workers.results(compute, [(work,) for work in unfinished], batched=True) as results:
+            for work, result in zip(unfinished, results, strict=True):
                 if isinstance(result, _Work):
                     waiting.append(result)
                 else:
@@ -222,7 +216,7 @@ class ColumnJob:
                     waiting, due = [], time.monotonic() + _UNCOMMITTED_SECONDS
         self._commit(waiting)
 
-    def _raise_unless_changed(self, entry: SegmentEntry, error: RolloutStoreError) -> None:
+    def _raise_unless_changed(self, entry: SegmentEntry, error: Exception) -> None:
         """A segment that was evicted, merged or edited meanwhile needs nothing, or turns up in the next round."""
         latest = read_manifest(self._root)
         self._check_unchanged(latest)

@@ -45,6 +45,8 @@ class Output:
 class UserFunction(ABC):
     def __init__(
         self,
+        batch_size: int,
+        per_episode: Sequence[str],
         function: Callable[..., Any],
         inputs: Sequence[Any],
         outputs: Sequence[str] | None,
@@ -52,6 +54,7 @@ class UserFunction(ABC):
         device: Any,
         ragged: str | Sequence[str],
     ) -> None:
+        self._batch_size, self._per_episode = batch_size, set(listed(per_episode))
         # The outputs whose rows have changing length, with their columns once those are known.
         self._ragged: dict[str, Column | None] = dict.fromkeys(listed(ragged))
         self._inputs: list[str | Prepared] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]  # type: ignore[list-item]
@@ -137,10 +140,6 @@ class UserFunction(ABC):
 class RowFunction(UserFunction):
     """Its outputs have the history and final rows that all inputs have."""
 
-    def __init__(self, *arguments: Any, batch_size: int) -> None:
-        super().__init__(*arguments)
-        self._batch_size = batch_size
-
     def check_inputs(self, schema: Schema) -> None:
         for name in self.inputs:
             if name in schema.values:
@@ -170,10 +169,6 @@ class RowFunction(UserFunction):
 
 class EpisodeFunction(UserFunction):
     """It gets a column as `episode[name][:]` gives it, and a per-episode value as `episode.meta.get(name)` does."""
-
-    def __init__(self, *arguments: Any, per_episode: Sequence[str]) -> None:
-        super().__init__(*arguments)
-        self._per_episode = {per_episode} if isinstance(per_episode, str) else set(per_episode)
 
     def check_inputs(self, schema: Schema) -> None:
         known = [*schema.visible, *schema.values, *RESERVED_VALUES]
@@ -224,8 +219,7 @@ def _prepared(given: str | Prepared, rows: NDArray[Any]) -> Any:
 
 
 def user_function(per: str, batch_size: int, per_episode: Sequence[str], *arguments: Any) -> UserFunction:
-    if per == "episode":
-        return EpisodeFunction(*arguments, per_episode=per_episode)
-    if per != "step" or per_episode:
+    if per != "episode" and (per != "step" or per_episode):
         raise ArgumentError(f"per must be 'step' or 'episode', and per_episode needs the latter, not {per!r}.")
-    return RowFunction(*arguments, batch_size=whole_number("batch_size", batch_size, 1))
+    kind = EpisodeFunction if per == "episode" else RowFunction
+    return kind(whole_number("batch_size", batch_size, 1), per_episode, *arguments)

@@ -1,21 +1,17 @@
 """What the store makes of each key of a source. The majority of the episodes decides, so an error names the odd one."""
 
-import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from rolloutstore import pictures
 from rolloutstore.arguments import EVERY_COLUMN
 from rolloutstore.errors import ArgumentError, CastError, SourceError, unknown_column
-from rolloutstore.format.casting import checked_cast
 from rolloutstore.format.schema import DTYPES, RESERVED_VALUES, Column
 from rolloutstore.ingest.align import Aligned, Counts, UnequalCountsError, align, columns_with_final_row, is_near
 from rolloutstore.ingest.names import (
@@ -31,12 +27,10 @@ from rolloutstore.ingest.names import (
     with_head,
     writable,
 )
-from rolloutstore.ingest.options import Options, is_named, option
-from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, SourceEpisode, UnsettledError
+from rolloutstore.ingest.options import Options, option
+from rolloutstore.ingest.protocol import DROPPED, EMPTY, UnsettledError
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.rows import ARRAYS, Array, LazyRows, as_ragged, blank_rows, mapped, span, whole
-from rolloutstore.ingest.survey import TEXT, Field, Shapes, shapes_of
-from rolloutstore.writing.new_segment import EpisodeData
+from rolloutstore.ingest.survey import TEXT, Field, Shapes
 
 COLUMN, VALUE, NOTHING = "column", "value", "nothing"
 _INFOS = ("info", "infos", "env_info", "env_infos", "agent_info", "agent_infos", "extras")
@@ -63,23 +57,6 @@ class Rule(Struct, frozen=True):
 
 
 Rules = dict[str, Rule]
-
-
-def step_columns(rules: Rules) -> dict[str, Column]:
-    return {rule.name: rule.column for rule in rules.values() if rule.kind == COLUMN}
-
-
-def codecs_for(rules: Rules, options: Options) -> str | dict[str, str]:
-    """The option `codec`, with the source's names turned into the store's."""
-    if isinstance(options.codec, str):
-        return options.codec
-    columns, chosen = {key: rule for key, rule in rules.items() if rule.kind == COLUMN}, {}
-    for name, codec in sorted(options.codec.items(), key=lambda pair: len(pair[0])):
-        if name == EVERY_COLUMN or any(under(rule.name, name) for rule in columns.values()):
-            chosen[name] = codec
-        else:
-            chosen |= {rule.name: codec for key, rule in columns.items() if is_named([name], key, rule.role)}
-    return chosen
 
 
 def common_dtype(dtypes: set[str], shape: tuple[Any, ...]) -> str | None:
@@ -379,54 +356,3 @@ def _check_field(key: str, field: Field, rule: Rule, options: Options) -> None:
             f"{key!r} has {field.history} frames before its first row, and {rule.history} in the other episodes. "
             f"Use {option('trim')} to keep the fewest."
         )
-
-
-def stored_form(episode: SourceEpisode, rules: Rules, options: Options, source: str, place: str) -> EpisodeData:
-    """`source` is the episode's name in the store, and `place` its name in errors."""
-    try:
-        aligned = fitted(rules, shapes_of(episode), options)
-    except SourceError as error:
-        raise SourceError(f"{place}: {error}") from None
-    columns, history, meta = {}, {}, {}
-    for key, rule in rules.items():
-        value = episode.values.get(key, EMPTY)
-        value = episode.simpler.get(key, value) if rule.kind == VALUE else value
-        array = value.value if isinstance(value, Attribute) else value
-        cast = partial(_cast, rule=rule, what=f"{place}: {key!r}")
-        if rule.kind == VALUE and isinstance(array, ARRAYS) and 0 not in array.shape:
-            meta[rule.name] = _as_text(whole(array)) if rule.dtype == TEXT else cast(whole(array))
-        elif rule.kind == COLUMN and key in aligned.rows:
-            columns[rule.name] = _as_stored(span(array, aligned.rows[key].start, aligned.rows[key].stop), rule, cast)
-            if rule.history:
-                before = episode.history[key]
-                history[rule.name] = _as_stored(span(before, len(before) - rule.history, len(before)), rule, cast)
-        elif rule.kind == COLUMN:
-            columns[rule.name] = _as_stored(blank_rows(aligned.steps + rule.final, rule.column), rule, cast)
-    return EpisodeData(aligned.steps, columns, history, meta, source)
-
-
-def _as_stored(rows: Array, rule: Rule, cast: Callable[[NDArray[Any]], NDArray[Any]]) -> Array:
-    if not rule.column.is_ragged:
-        return rows if rows.dtype == DTYPES[rule.dtype] else mapped(rows, cast)
-    own = as_ragged(rows)
-    return LazyRows((len(own), *rule.shape), rule.dtype, lambda a, b: np.fromiter(map(cast, own[a:b]), object, b - a))
-
-
-def _as_text(array: NDArray[Any]) -> str:
-    is_plain_text = array.dtype.hasobject and not array.ndim
-    return (
-        str(array.item())
-        if is_plain_text
-        else json.dumps(array.tolist(), default=np.ndarray.tolist, ensure_ascii=False)
-    )
-
-
-def _cast(rows: NDArray[Any], rule: Rule, what: str) -> NDArray[Any]:
-    if rule.dtype == TEXT:
-        return rows
-    result = checked_cast(rows, rule.dtype, what)
-    if not rule.cast and rows.dtype.kind in "iu" and result.dtype.kind == "f":
-        with np.errstate(invalid="ignore"):
-            if (result.astype(rows.dtype) != rows).any():
-                raise SourceError(f"{what} has integers that {rule.dtype}, its dtype in other episodes, would round.")
-    return result

@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,17 @@ from numpy.typing import NDArray
 
 from rolloutstore.api import Store
 from rolloutstore.errors import ArgumentError, SchemaError, SourceError
-from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.format.schema import Column, usual_row_bytes
 from rolloutstore.format.storage import slices
-from rolloutstore.ingest.columns import NOTHING, VALUE, Rules, codecs_for, step_columns, stored_form
+from rolloutstore.ingest.columns import NOTHING, VALUE, Rules
 from rolloutstore.ingest.journal import Journal, Ranges, episode_name, from_ranges, note_edits, part_name, read_journals
 from rolloutstore.ingest.names import numbers_in, under
 from rolloutstore.ingest.protocol import Part
 from rolloutstore.ingest.recipe import Recipe
 from rolloutstore.ingest.report import listed, section
 from rolloutstore.ingest.source import Lister, Listing, Source, source_path
+from rolloutstore.ingest.stored_form import StoredForm
 from rolloutstore.ingest.survey import read_part, survey
 from rolloutstore.pictures import block_means
 from rolloutstore.platform import usable_cores
@@ -53,26 +54,22 @@ def compare_with_source(
     if not journals:
         raise SourceError(f"{root} was not made by `convert`, so it has no source to compare with.")
     with ExitStack() as cleanup:
-        function = cleanup.enter_context(workers.carrying(read)) if read else None
-        journal, listing = _find_journal(Lister(source_path(src), root, cleanup, function), journals)
+        journal, listing = _find_journal(Lister(source_path(src), root, cleanup, read), journals)
         found = survey(listing, listing.parts, journal.earlier, workers, progress=False)
         source, names = found.source, {part.name for part in listing.parts}
-        known = [each.part for each in found.parts if each.part.name in journal.entries]
-        problems = differences(root, source, journal, [(part, None) for part in known], workers)
+        comparison = Comparison(root, source, journal)
+        problems = comparison.differences([each.part for each in found.parts], workers)
     problems += [problem.text for problem in found.problems]
-    new = [each.part.name for each in found.parts if each.part.name not in journal.entries]
-    problems += [f"{source.place(name)}: it is not in the store." for name in new]
     gone = [name for name in journal.entries if name not in names]
     problems += [f"{source.place(name)}: the store has it, and the source does not." for name in gone]
-    store = _store_at(root)
-    ids = _ids_by_part(store, journal)
-    others = ids.pop(None, {})
+    store, others = comparison.store, comparison.positions.pop(None, {})
     if others and len(journals) == 1 and not journal.prefix:
-        problems.append(f"{root}: it has episodes that are not from this source, such as id {min(others.values())}.")
+        first = store[min(others.values())].id
+        problems.append(f"{root}: it has episodes that are not from this source, such as id {first}.")
     if problems:
         raise SourceError(f"The store differs from its source.\n{listed(problems)}")
-    ours = store[np.isin(store.episodes["id"], [number for own in ids.values() for number in own.values()])]
-    lines = [_verdict(ours, journal)]
+    ours = store[[position for own in comparison.positions.values() for position in own.values()]]
+    lines = [_verdict(ours, comparison.form)]
     if others:
         lines.append(f"The store's other {len(store) - len(ours):,} episodes came from elsewhere.")
     note_edits(journal.rules, manifest, found.notes)
@@ -80,19 +77,12 @@ def compare_with_source(
     return "\n".join([*lines, *section("Not stored", left_out, len(left_out)), _UNPROVEN])
 
 
-def _store_at(root: Path) -> Store:
-    return Store(latest_snapshot(root))
-
-
-def _verdict(episodes: Store, journal: Journal) -> str:
-    options = journal.recipe.options
+def _verdict(episodes: Store, form: StoredForm) -> str:
     text = f"All {len(episodes):,} episodes and {episodes.num_steps:,} steps equal the source bit for bit"
-    if changes := [f"`{name}`" for name in ("dtypes", "resize", "gray") if getattr(options, name)]:
+    if changes := [f"`{name}`" for name in ("dtypes", "resize", "gray") if getattr(form.source.options, name)]:
         text += f" after {' and '.join(changes)}, which cannot be undone"
-    if lossy := CodecChoice(codecs_for(journal.rules, options)).lossy_columns(step_columns(journal.rules)):
-        text += (
-            f", except for {', '.join(map(repr, lossy))}: with a lossy codec, frames were only checked to look alike"
-        )
+    if lossy := ", ".join(map(repr, form.lossy_columns)):
+        text += f", except for {lossy}: with a lossy codec, frames were only checked to look alike"
     return f"{text}."
 
 
@@ -137,82 +127,73 @@ def is_same_source(root: Path, listing: Listing, journal: Journal) -> bool:
     source, known = listing.source, [part for part in listing.parts if part.name in journal.entries]
     if any(source.fingerprint(part) == journal.entries[part.name].fingerprint for part in known):
         return True
-    stored = _ids_by_part(_store_at(root), journal)
-    sample = [part for part in known if part.name in stored][:_SAMPLES]
-    held: list[tuple[Part, Ranges | None]] = [(part, journal.entries[part.name].held) for part in sample]
-    return len(differences(root, source, journal, held, Workers(1))) < len(sample)
+    comparison = Comparison(root, source, journal)
+    sample = [part for part in known if part.name in comparison.positions][:_SAMPLES]
+    return len(comparison.changes(sample, Workers(1))) < len(sample)
 
 
-def differences(
-    root: Path, source: Source, journal: Journal, parts: list[tuple[Part, Ranges | None]], workers: Workers
-) -> list[str]:
-    """With ranges of episodes, the question is whether the source has changed, so the store's edits are passed over."""
-    ids = _ids_by_part(_store_at(root), journal)
-    jobs = [(part, ranges, ids.get(part.name, {})) for part, ranges in parts]
-    tasks = [(root, source, journal.rules, journal.prefix, batch) for batch in workers.batches(jobs)]
-    with workers.results(_compare_parts, tasks) as results:
-        return [difference for result in results for difference in result]
+class Comparison:
+    """`positions` has, for each part, the store's episodes by their `source`. Those from elsewhere are under None."""
+
+    def __init__(self, root: Path, source: Source, journal: Journal) -> None:
+        self.store, self._entries = Store(latest_snapshot(root)), journal.entries
+        self.form = StoredForm(source, journal.rules, journal.prefix)
+        self.positions: dict[str | None, dict[str, int]] = defaultdict(dict)
+        parts = {episode_name(journal.prefix, part, ""): part for part in journal.entries}
+        for position, name in enumerate(self.store.episodes["source"].to_pylist()):
+            part = parts.get(part_name(name, parts))
+            self.positions[None if name in self.positions[part] else part][name] = position
+
+    def differences(self, parts: list[Part], workers: Workers) -> list[str]:
+        """In which parts the store and the source differ, and how."""
+        new = [part.name for part in parts if part.name not in self._entries]
+        found = self._compared(self.form, [(part, None) for part in parts if part.name in self._entries], workers)
+        return found + [f"{self.form.source.place(name)}: it is not in the store." for name in new]
+
+    def changes(self, parts: list[Part], workers: Workers) -> list[str]:
+        """Whether the source has changed. So its newer episodes and the store's edits are passed over."""
+        edited, rules = snapshot_of(self.store).schema.edited, self.form.rules
+        rules = rules | {key: structs.replace(rule, kind=NOTHING) for key, rule in rules.items() if rule.name in edited}
+        jobs = [(part, self._entries[part.name].held) for part in parts]
+        return self._compared(replace(self.form, rules=rules), jobs, workers)
+
+    def _compared(self, form: StoredForm, jobs: Sequence[tuple[Part, Ranges | None]], workers: Workers) -> list[str]:
+        tasks = [(part, held, dict(self.positions.get(part.name, {}))) for part, held in jobs]
+        with workers.results(partial(_compare_part, self.store, form), tasks, batched=True) as results:
+            return list(filter(None, results))
 
 
-def _ids_by_part(store: Store, journal: Journal) -> dict[str | None, dict[str, int]]:
-    """For each part, the ids of its episodes by their `source`. Those from elsewhere are under None."""
-    names = {episode_name(journal.prefix, part, ""): part for part in journal.entries}
-    found: dict[str | None, dict[str, int]] = defaultdict(dict)
-    for name, number in zip(store.episodes["source"].to_pylist(), store.episodes["id"].to_pylist(), strict=True):
-        part = names.get(part_name(name, names))
-        found[None if name in found[part] else part][name] = number
-    return found
-
-
-def _compare_parts(
-    root: Path, source: Source, rules: Rules, prefix: str, jobs: list[tuple[Part, Ranges | None, dict[str, int]]]
-) -> list[str]:
-    store, found = _store_at(root), []
-    for part, ranges, ids in jobs:
-        try:
-            _compare_part(store, source, rules, prefix, part, ranges, dict(ids))
-        except (SourceError, SchemaError) as error:
-            found.append(str(error))
-    return found
-
-
-def _compare_part(
-    store: Store, source: Source, rules: Rules, prefix: str, part: Part, ranges: Ranges | None, ids: dict[str, int]
-) -> None:
-    options, edited, all_ids = source.options, snapshot_of(store).schema.edited, store.episodes["id"].to_numpy()
-    lossy = CodecChoice(codecs_for(rules, options)).lossy_columns(step_columns(rules))
-    if ranges is not None:
-        rules = {
-            key: structs.replace(rule, kind=NOTHING) if rule.name in edited else rule for key, rule in rules.items()
-        }
-    episodes = read_part(source, part)
-    if ranges is not None:
-        episodes = [episodes[index] for index in from_ranges(ranges) if index < len(episodes)]
-    for episode in (episode for episode in episodes if episode.length >= options.min_length):
-        name, place = episode_name(prefix, part.name, episode.label), source.place(part.name, episode.label)
-        number = _pop_id(ids, name)
-        if number is None and ranges is None:
-            raise SourceError(f"{place}: it is not in the store. It may have been deleted there.")
-        if number is not None:
+def _compare_part(store: Store, form: StoredForm, part: Part, held: Ranges | None, positions: dict[str, int]) -> str:
+    """The first difference among the `held` episodes, or among all. It is "" if there is none."""
+    source, rules, lossy = form.source, form.rules, form.lossy_columns
+    try:
+        episodes = read_part(source, part)
+        if held is not None:
+            episodes = [episodes[index] for index in from_ranges(held) if index < len(episodes)]
+        for episode in (episode for episode in episodes if episode.length >= source.options.min_length):
+            place = source.place(part.name, episode.label)
+            position = _pop_position(positions, episode_name(form.prefix, part.name, episode.label))
+            if position is None and held is None:
+                return f"{place}: it is not in the store. It may have been deleted there."
             # A key that the store has no rule for is a difference only if it is a step column.
             episode.values = {k: v for k, v in episode.values.items() if k in rules or _has_rows(v, episode.length)}
-            wanted = stored_form(episode, rules, options, name, place)
-            if cause := _difference(store[int(np.searchsorted(all_ids, number))], wanted, rules, lossy):
-                remark = " The store has been edited since." if edited and ranges is None else ""
-                raise SourceError(f"{place}: {cause}.{remark}")
-    if ids:
-        raise SourceError(f"{source.place(part.name)}: it lacks {next(iter(ids))}, which the store has.")
+            if position is not None and (cause := _difference(store[position], form.of(part, episode), rules, lossy)):
+                is_edited = held is None and snapshot_of(store).schema.edited
+                return f"{place}: {cause}." + (" The store has been edited since." if is_edited else "")
+    except (SourceError, SchemaError) as error:
+        return str(error)
+    return f"{source.place(part.name)}: it lacks {next(iter(positions))}, which the store has." if positions else ""
 
 
 def _has_rows(value: Any, steps: int) -> bool:
     return getattr(value, "shape", ())[:1] in ((steps,), (steps + 1,))
 
 
-def _pop_id(ids: dict[str, int], name: str) -> int | None:
+def _pop_position(positions: dict[str, int], name: str) -> int | None:
     """An only episode has no number in its name. It gets the number 0 when its file gains a second."""
     for known in (name, name.removesuffix("/0"), name.removesuffix("#0")):
-        if known in ids:
-            return ids.pop(known)
+        if known in positions:
+            return positions.pop(known)
     return None
 
 

@@ -2,36 +2,35 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from rolloutstore.api import Store, open_store
+from rolloutstore.api import open_store
 from rolloutstore.arguments import whole_number
-from rolloutstore.errors import ArgumentError, PathExistsError, RolloutStoreWarning
+from rolloutstore.errors import ArgumentError, PathExistsError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.disk import folder_bytes
 from rolloutstore.format.manifest import read_manifest
-from rolloutstore.ingest.columns import COLUMN, VALUE, codecs_for, step_columns
+from rolloutstore.ingest.columns import VALUE
 from rolloutstore.ingest.forecast import camera_advice, estimated_bytes
-from rolloutstore.ingest.journal import Journal, note_edits
 from rolloutstore.ingest.names import head_of, usual_role
 from rolloutstore.ingest.options import NOT_GIVEN, Options, one_of
 from rolloutstore.ingest.plan import Plan, make_plan
 from rolloutstore.ingest.recipe import Recipe, read_recipe
-from rolloutstore.ingest.report import Report, listed, section, summary
+from rolloutstore.ingest.report import Notes, Report, listed, section, summary
 from rolloutstore.ingest.resume import Request, check_stored_parts, earlier_runs, open_source, parts_to_survey
 from rolloutstore.ingest.source import Lister, source_path
-from rolloutstore.ingest.survey import Survey, survey
+from rolloutstore.ingest.survey import survey
 from rolloutstore.ingest.write import Run
+from rolloutstore.messages import warn
 from rolloutstore.urls import store_root
-from rolloutstore.workers import Workers, chosen_workers
+from rolloutstore.workers import chosen_workers
 from rolloutstore.writing.transaction import create_store
 
 
@@ -113,102 +112,80 @@ def convert(
         raise ArgumentError(f"read must be a function of a file's path, not {read!r:.60}.")
     count = None if workers is None else whole_number("workers", workers, 1)
     path, root = source_path(src), store_root(dst)
-    manner = _Manner(skip, dry_run, progress, None if save_recipe is None else Path(save_recipe).expanduser())
-    with ExitStack() as cleanup:
-        pool = cleanup.enter_context(chosen_workers(count, executor, scheduler))
-        function = cleanup.enter_context(pool.carrying(read)) if read else None
-        scratch = root.parent if pool.executor and root.parent.is_dir() else None
-        return _convert(Lister(path, root, cleanup, function, scratch), request, pool, manner)
 
-
-@dataclass(frozen=True)
-class _Manner:
-    """The arguments that do not change what is stored."""
-
-    skip: bool
-    dry_run: bool
-    progress: bool
-    recipe_path: Path | None
-
-    def say(self, text: object) -> None:
-        if self.progress:
+    def say(text: object) -> None:
+        if progress:
             print(text, flush=True)
 
-    def save(self, recipe: Recipe) -> None:
-        if self.recipe_path:
-            try:
-                self.recipe_path.write_text(str(recipe), "utf-8")
-            except OSError as error:
-                raise ArgumentError(f"The recipe cannot be saved ({error}). Choose another path.") from error
+    with ExitStack() as cleanup:
+        pool = cleanup.enter_context(chosen_workers(count, executor, scheduler))
+        lister = Lister(path, root, cleanup, read, root.parent if pool.executor and root.parent.is_dir() else None)
+        manifest, journals = earlier_runs(root)
+        journal, listing = open_source(lister, request, manifest, journals)
+        if journal.entries and request.recipe.options == Options() and listing.source.options != Options():
+            say("Going on with the options that the store has recorded.")
 
-    def warn(self, title: str, lines: list[str]) -> None:
-        """With `progress`, the report has said it."""
-        if lines and not self.progress:
-            warnings.warn(f"{title}:\n{listed(lines)}", RolloutStoreWarning, stacklevel=4)
+        found = survey(listing, parts_to_survey(listing, journal), journal.earlier, pool, progress)
+        check_stored_parts(lister, found, journal, pool)
+        _save(found.source.recipe, save_recipe)  # also if a refusal follows, since an edit may settle that
+        plan = make_plan(found, journal, journals, manifest, skip)
+        report = _report(plan, found.notes, listing.size, skip, dry_run, progress)
+        _save(report.recipe, save_recipe)
+        say(report)
+        if dry_run:
+            return report
 
-
-def _convert(lister: Lister, request: Request, workers: Workers, manner: _Manner) -> Store | Report:
-    root = lister.destination
-    manifest, journals = earlier_runs(root)
-    journal, listing = open_source(lister, request, manifest, journals)
-    if journal.entries and request.recipe.options == Options() and listing.source.options != Options():
-        manner.say("Going on with the options that the store has recorded.")
-    found = survey(listing, parts_to_survey(listing, journal), journal.earlier, workers, manner.progress)
-    check_stored_parts(lister, found, journal, workers)
-    manner.save(found.source.recipe)  # also if a refusal follows, since an edit may settle that
-    journal.recipe, journal.layouts = found.source.recipe, found.layouts
-    plan = make_plan(found, journal, journals, manifest, manner.skip)
-    if manifest:
-        note_edits(journal.rules, manifest, found.notes)
-    report = _report(found, journal, plan, listing.size, manner)
-    manner.save(report.recipe)
-    manner.say(report)
-    if manner.dry_run:
-        return report
-
-    if plan.segments and not manner.progress:
-        CodecChoice(codecs_for(journal.rules, found.source.options)).list_lossy(step_columns(journal.rules))
-    journal.source, journal.skipped = str(lister.path), list(plan.skipped)
-    if plan.segments:
-        journal.left_out = list(dict.fromkeys([*journal.left_out, *report.left_out]))
-    is_ours = not root.exists() and workers.executor is None  # a cluster may still be writing into it
-    manifest = manifest or create_store(root, conversion={"finished": False, "done": 0})
-    run = Run(root, manifest, journal, journals, plan)
-    try:
-        run.write(found.source, workers, manner.skip, manner.progress)
-    except Exception as error:
-        if is_ours and not isinstance(error, PathExistsError) and not read_manifest(root).segments:
-            shutil.rmtree(root, ignore_errors=True)
-        raise
+        if plan.segments and not progress:
+            CodecChoice(plan.form.codecs).list_lossy(plan.form.columns)
+        journal.source, journal.skipped = str(path), list(plan.skipped)
+        if plan.segments:
+            journal.left_out = list(dict.fromkeys([*journal.left_out, *report.left_out]))
+        is_ours = not root.exists() and pool.executor is None  # a cluster may still be writing into it
+        manifest = manifest or create_store(root, conversion={"finished": False, "done": 0})
+        run = Run(root, manifest, journal, journals, plan)
+        try:
+            run.write(pool, skip, progress)
+        except Exception as error:
+            if is_ours and not isinstance(error, PathExistsError) and not read_manifest(root).segments:
+                shutil.rmtree(root, ignore_errors=True)
+            raise
 
     store, late = open_store(root), journal.skipped[len(plan.skipped) :]
     result = summary(len(store), store.num_steps, run.added, listing.size, folder_bytes(root))
-    manner.say("\n".join([*section("Skipped while writing", late, len(late)), result]))
-    manner.warn("The conversion skipped", journal.skipped)
-    if run.added:
-        manner.warn("The conversion left out", [text for text, is_data in found.notes.left_out.items() if is_data])
+    say("\n".join([*section("Skipped while writing", late, len(late)), result]))
+    lost = [text for text, is_data in found.notes.left_out.items() if is_data and run.added]
+    for verb, lines in (("skipped", journal.skipped), ("left out", lost)):
+        if lines and not progress:  # or else the report has said it
+            warn(f"The conversion {verb}:\n{listed(lines)}")
     return store
 
 
-def _report(found: Survey, journal: Journal, plan: Plan, source_bytes: int, manner: _Manner) -> Report:
-    source, rules = found.source, journal.rules
+def _save(recipe: Recipe, path: str | os.PathLike[str] | None) -> None:
+    if path is not None:
+        try:
+            Path(path).expanduser().write_text(str(recipe), "utf-8")
+        except OSError as error:
+            raise ArgumentError(f"The recipe cannot be saved ({error}). Choose another path.") from error
+
+
+def _report(plan: Plan, notes: Notes, source_bytes: int, skip: bool, dry_run: bool, progress: bool) -> Report:
+    source, rules = plan.form.source, plan.form.rules
     heads = {head_of(key): rule.role for key, rule in rules.items()}
     roles = {head: role for head, role in heads.items() if role and role == usual_role(head)}
-    guesses = list(found.notes.guesses)
     if plan.alignment and not source.options.alignment:
-        guesses.append(f"the alignment is {plan.alignment!r}")
+        notes.guess(f"the alignment is {plan.alignment!r}")
     return Report(
         episodes=plan.episodes,
         steps=plan.steps,
-        columns={rule.name: str(rule.column) for rule in rules.values() if rule.kind == COLUMN},
+        columns={name: str(column) for name, column in plan.form.columns.items()},
         per_episode={rule.name: str(rule.column) for rule in rules.values() if rule.kind == VALUE},
         alignment=plan.alignment,
-        guesses=guesses,
-        left_out=list(found.notes.left_out),
+        guesses=list(notes.guesses),
+        left_out=list(notes.left_out),
         skipped=plan.skipped,
         source_bytes=source_bytes,
-        estimated_bytes=estimated_bytes(source, rules, plan, manner.skip) if manner.dry_run else None,
+        estimated_bytes=estimated_bytes(plan, skip) if dry_run else None,
         recipe=replace(source.recipe, roles=roles, options=replace(source.options, alignment=plan.alignment)),
-        streams=found.notes.stream_lines(),
-        cameras=camera_advice(source, rules, plan) if manner.dry_run or manner.progress else [],
+        streams=notes.stream_lines(),
+        cameras=camera_advice(plan) if dry_run or progress else [],
     )

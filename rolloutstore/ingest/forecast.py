@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -14,14 +15,11 @@ from rolloutstore.errors import MissingExtraError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.codecs.cameras import is_camera
 from rolloutstore.format.disk import folder_bytes
-from rolloutstore.format.schema import Column
 from rolloutstore.format.storage import Encoding
-from rolloutstore.ingest.columns import Rules, codecs_for, step_columns, stored_form
-from rolloutstore.ingest.journal import from_ranges
 from rolloutstore.ingest.plan import Plan, Selection, working_bytes
 from rolloutstore.ingest.report import some
 from rolloutstore.ingest.rows import Array, span
-from rolloutstore.ingest.source import Source
+from rolloutstore.ingest.stored_form import StoredForm
 from rolloutstore.ingest.survey import read_part, shapes_of
 from rolloutstore.media import encode
 from rolloutstore.media.encoded import encoded_of
@@ -35,23 +33,22 @@ _SLOW_FRAMES = 8  # decoded, on average, to get one
 _POOR_RATIO = 3  # simulators' frames shrink more than this without loss, and cameras' less
 
 
-def _episodes(source: Source, rules: Rules, segment: list[Selection]) -> Iterator[tuple[EpisodeData, int]]:
+def _episodes(form: StoredForm, segment: list[Selection]) -> Iterator[tuple[EpisodeData, int]]:
     """Each with the bytes that the plan counts for it."""
-    for selection in segment:
-        episodes = read_part(source, selection.part)
-        for episode in (episodes[index] for index in from_ranges(selection.episodes)):
-            data = stored_form(episode, rules, source.options, "", source.place(selection.part.name, episode.label))
-            yield data, working_bytes(rules, shapes_of(episode), source.options)
+    for part, _, indices in segment:
+        episodes = read_part(form.source, part)
+        for index in indices:
+            yield form.of(part, episodes[index]), working_bytes(form, shapes_of(episodes[index]))
 
 
-def estimated_bytes(source: Source, rules: Rules, plan: Plan, skip: bool) -> int:
+def estimated_bytes(plan: Plan, skip: bool) -> int:
     """Compresses the first few MB of some segments."""
     with tempfile.TemporaryDirectory() as scratch:
-        builder, sampled = SegmentBuilder(Path(scratch, "sample"), codecs_for(rules, source.options)), 0
+        builder, sampled = SegmentBuilder(Path(scratch, "sample"), plan.form.codecs), 0
         segments = plan.segments[:: max(1, len(plan.segments) // _SAMPLE_SEGMENTS)][:_SAMPLE_SEGMENTS]
         for number, segment in enumerate(segments, 1):
             try:
-                for episode, size in _episodes(source, rules, segment):
+                for episode, size in _episodes(plan.form, segment):
                     length = min(episode.length, max(1, episode.length * _SAMPLE_BYTES // size))
                     builder.add(_first_steps(episode, length))
                     sampled += size * length // episode.length
@@ -70,9 +67,8 @@ def _first_steps(episode: EpisodeData, length: int) -> EpisodeData:
     return replace(episode, length=length, columns=columns)
 
 
-def camera_advice(source: Source, rules: Rules, plan: Plan) -> list[str]:
-    choice, columns = CodecChoice(codecs_for(rules, source.options)), step_columns(rules)
-    lossy = choice.lossy_columns(columns)
+def camera_advice(plan: Plan) -> list[str]:
+    choice, columns, lossy = CodecChoice(plan.form.codecs), plan.form.columns, plan.form.lossy_columns
     lines = [
         f"{codec} is lossy, and applies to {', '.join(repr(name) for name in lossy if lossy[name] == codec)}"
         for codec in dict.fromkeys(lossy.values())
@@ -81,29 +77,28 @@ def camera_advice(source: Source, rules: Rules, plan: Plan) -> list[str]:
     if not cameras or not plan.segments:
         return lines
     alike = defaultdict(list)  # advice that differs only in its figures is given once, with those of the first camera
-    try:
-        episode, _ = next(_episodes(source, rules, plan.segments[0]))
+    with suppress(SourceError, SchemaError):  # writing meets the fault too, and reports it
+        episode, _ = next(_episodes(plan.form, plan.segments[0]))
         for name in cameras:
             encoding = choice.encoding_for(name, columns[name])
-            for text in _advice(episode.columns[name], columns[name], encoding, plan.steps, source.options.bgr is None):
+            for text in _advice(episode.columns[name], encoding, plan):
                 alike[text[:30]].append((repr(name), text))
-    except (SourceError, SchemaError):
-        pass  # writing meets the fault too, and reports it
     return lines + [f"{some([name for name, _ in own])}: {own[0][1]}" for own in alike.values()]
 
 
-def _advice(rows: Rows, column: Column, encoding: Encoding, steps: int, may_be_bgr: bool) -> list[str]:
+def _advice(rows: Rows, encoding: Encoding, plan: Plan) -> list[str]:
     encoded = encoded_of(rows)
     if encoded is not None and encoding.keeps(encoded):
         if isinstance(encoded, VideoRows):
             return _keyframe_advice(encoded)
-        is_unsure = may_be_bgr and not (encoded.is_loose or encoded.is_swapped or encoded.is_grey)
+        is_told = plan.form.source.options.bgr is not None
+        is_unsure = not (is_told or encoded.is_loose or encoded.is_swapped or encoded.is_grey)
         return ["its JPEG bytes are kept. If red and blue look swapped, use `bgr`"] if is_unsure else []
     lines = []
     if encoded is not None and encoded.is_loose:
-        size = size_text(encoded.frame_bytes * steps)
+        size = size_text(encoded.frame_bytes * plan.steps)
         lines.append(f"its JPEG files are stored as pixels. --codec keep stores the files' own bytes, about {size}")
-    return lines + (_size_advice(rows, encoding, steps) if min(column.shape[:2]) >= _LEAST_SIDE else [])
+    return lines + (_size_advice(rows, encoding, plan.steps) if min(rows.shape[1:3]) >= _LEAST_SIDE else [])
 
 
 def _keyframe_advice(video: VideoRows) -> list[str]:

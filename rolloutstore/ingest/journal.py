@@ -6,7 +6,7 @@ manifest, the number of queued episodes that have been dealt with. So its cost d
 
 import json
 from collections.abc import Container, Iterable
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,12 @@ from rolloutstore.format.schema import Column, dtype_name
 from rolloutstore.ingest.columns import COLUMN, NOTHING, VALUE, Rule, Rules, common_dtype
 from rolloutstore.ingest.names import writable
 from rolloutstore.ingest.options import option
-from rolloutstore.ingest.recipe import Layout, Recipe, from_document
+from rolloutstore.ingest.recipe import Layout, from_document
 from rolloutstore.ingest.report import Notes
 from rolloutstore.ingest.survey import Earlier
 
 ATTACHMENT = "conversion.json"
-_VERSION = 3
+JOURNAL_VERSION = 3
 Ranges = list[list[int]]  # [start, stop] pairs
 
 
@@ -67,12 +67,6 @@ class Journal(Struct):
     renames_followed: int = 0
     begun_by_version: int = 2  # of the journal. Version 2 did not record this
 
-    @classmethod
-    def new(cls, source: str, recipe: Recipe, is_recipe_given: bool, has_function: bool) -> "Journal":
-        return cls(
-            source, recipe, is_recipe_given=is_recipe_given, has_function=has_function, begun_by_version=_VERSION
-        )
-
     @property
     def earlier(self) -> Earlier:
         return Earlier(list(self.entries), self.layouts, self.is_recipe_given)
@@ -81,7 +75,7 @@ class Journal(Struct):
         """Counts the first `done` queued episodes as held, and forgets the others."""
         for name, entry in list(self.entries.items()):
             if entry.queued:
-                stored = list(islice(from_ranges(entry.queued), done))
+                stored = from_ranges(entry.queued)[:done]
                 done -= len(stored)
                 entry.held = to_ranges({*from_ranges(entry.held), *stored} - set(entry.failed))
                 entry.queued, entry.failed = [], []
@@ -103,7 +97,7 @@ def part_name(name: str, parts: Container[str]) -> str:
 
 def encode(journals: list[Journal]) -> bytes:
     sources = [msgspec.to_builtins(replace(journal, recipe=journal.recipe.document())) for journal in journals]
-    return json.dumps({"version": _VERSION, "sources": sources}, separators=(",", ":")).encode()
+    return json.dumps({"version": JOURNAL_VERSION, "sources": sources}, separators=(",", ":")).encode()
 
 
 def read_journals(root: Path, manifest: Manifest) -> list[Journal]:
@@ -117,7 +111,7 @@ def read_journals(root: Path, manifest: Manifest) -> list[Journal]:
             "cannot be resumed, added to by `convert`, or compared with its source. Convert into a new store. To "
             "add other episodes, convert them by themselves and use `rolloutstore merge`."
         )
-    if document["version"] > _VERSION:
+    if document["version"] > JOURNAL_VERSION:
         raise UnsupportedFormatError(f"{str(root)!r} was converted by a newer rolloutstore. Upgrade to continue.")
     journals = msgspec.convert(document["sources"], list[Journal])
     for journal in journals:

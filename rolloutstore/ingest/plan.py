@@ -2,21 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest
 from rolloutstore.format.schema import ELEMENT_NAMES, following_renames
 from rolloutstore.ingest.align import Aligned, trimmed_rows_note
-from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, codecs_for, fitted, settle
-from rolloutstore.ingest.journal import Entry, Journal, Ranges, fit_to_store, from_ranges, to_ranges
+from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, fitted, settle
+from rolloutstore.ingest.journal import Entry, Journal, fit_to_store, from_ranges, note_edits, to_ranges
 from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.pictures import PICTURES_CHANGED
 from rolloutstore.ingest.protocol import Part, UnsettledError
 from rolloutstore.ingest.report import Notes, Problem, refusal, some
+from rolloutstore.ingest.stored_form import StoredForm
 from rolloutstore.ingest.survey import LOOSE_JPEG, Field, Shapes, Survey, SurveyedPart
 from rolloutstore.messages import counted
 from rolloutstore.writing.new_segment import SEGMENT_BYTES
@@ -26,66 +27,75 @@ _LOSSY_RATIO, _VIDEO_RATIO = 16, 64
 _SEGMENTS_TO_SHARE = 32  # a small source is still cut this often, to keep many cores busy
 
 
-@dataclass(frozen=True, slots=True)
-class Selection:
+class Selection(NamedTuple):
     """Some episodes of one part."""
 
     part: Part
     fingerprint: str
-    episodes: Ranges
+    episodes: list[int]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    segments: list[list[Selection]] = field(default_factory=list)
-    segment_bytes: int = 0
-    episodes: int = 0
-    steps: int = 0
-    working_bytes: int = 0
-    alignment: str | None = None
-    attrs: dict[str, Any] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
+    form: StoredForm
+    segments: list[list[Selection]]
+    segment_bytes: int
+    episodes: int
+    steps: int
+    working_bytes: int
+    alignment: str | None
+    attrs: dict[str, Any]
+    skipped: list[str]
 
 
 def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest: Manifest | None, skip: bool) -> Plan:
-    """Also settles the journal's rules, and queues the plan's episodes in it."""
+    """Also settles the journal's recipe and rules, and queues the plan's episodes in it."""
+    journal.recipe, journal.layouts = found.source.recipe, found.layouts
     options, is_new = found.source.options, not journal.rules
     wanted = {surveyed.part.name: _wanted(surveyed, journal, options) for surveyed in found.parts}
-    counts = Counter(each.episodes[index] for each in found.parts for index in from_ranges(wanted[each.part.name]))
+    counts = Counter(each.episodes[index] for each in found.parts for index in wanted[each.part.name])
     if short := sum(0 < shapes.length < options.min_length for each in found.parts for shapes in each.episodes):
         found.notes.leave_out(counted(short, "episode"), f"shorter than `min_length`, which is {options.min_length}")
     if counts:
         _settle_rules(found, counts, journal, journals, manifest)
+
     fitting, misfits = _sorted_by_fit(counts, journal.rules, options, has_episodes=not is_new)
-    problems = list(found.problems)
+    problems, episodes = list(found.problems), sum(counts[shapes] for shapes in fitting)
     for surveyed in found.parts:
-        problems += _queue(surveyed, from_ranges(wanted[surveyed.part.name]), misfits, journal, found)
-    plan = Plan(episodes=sum(counts[shapes] for shapes in fitting), skipped=[problem.text for problem in problems])
+        problems += _queue(surveyed, wanted[surveyed.part.name], misfits, journal, found)
     if problems and not (skip and (fitting or not is_new) and all(problem.is_damage for problem in problems)):
-        raise refusal(problems, skip, has_good=not is_new or plan.episodes >= len(problems))
+        raise refusal(problems, skip, has_good=not is_new or episodes >= len(problems))
     if is_new:
         _check_something_is_left(found, journal, bool(fitting))
     _note_rows(fitting, journal.rules, options, found.notes)
-    sizes = {shapes: working_bytes(journal.rules, shapes, options) for shapes in fitting}
-    plan.steps = sum(aligned.steps * counts[shapes] for shapes, aligned in fitting.items())
-    plan.working_bytes = sum(size * counts[shapes] for shapes, size in sizes.items())
-    plan.alignment = options.alignment or _alignment(fitting, journal.rules)
-    names = {key: rule.name for key, rule in journal.rules.items() if rule.kind == COLUMN}
-    plan.attrs = following_renames(found.notes.attrs, names)
-    if (steps := found.notes.streams.get(TIME)) and steps.seconds:
-        plan.attrs["fps"] = options.clock if isinstance(options.clock, float) and options.clock % 1 else steps.rate
-    if is_new and manifest and manifest.next_id and len({manifest.alignment, plan.alignment} - {None}) > 1:
+    if manifest:
+        note_edits(journal.rules, manifest, found.notes)
+
+    alignment, attrs = options.alignment or _alignment(fitting, journal.rules), _attrs(found, journal.rules)
+    if is_new and manifest and manifest.next_id and len({manifest.alignment, alignment} - {None}) > 1:
         raise SourceError(
-            f"{journal.source} is {plan.alignment} and the store {manifest.alignment}, so a row would mean two "
+            f"{journal.source} is {alignment} and the store {manifest.alignment}, so a row would mean two "
             "things. Use another store, or set `alignment` if the source's is wrong."
         )
-    if manifest and plan.episodes and (is_new or found.notes.streams):
-        _check_element_names(plan.attrs.get(ELEMENT_NAMES), manifest.attrs.get(ELEMENT_NAMES), journal.source)
+    if manifest and episodes and (is_new or found.notes.streams):
+        _check_element_names(attrs.get(ELEMENT_NAMES), manifest.attrs.get(ELEMENT_NAMES), journal.source)
+
+    form = StoredForm(found.source, journal.rules, journal.prefix)
+    sizes = {shapes: working_bytes(form, shapes) for shapes in fitting}
+    total = sum(size * counts[shapes] for shapes, size in sizes.items())
     begun = (manifest.conversion or {}).get("segment_bytes") if manifest and not is_new else None
-    share = max(_LEAST_SEGMENT_BYTES, plan.working_bytes // _SEGMENTS_TO_SHARE)
-    plan.segment_bytes = begun or min(SEGMENT_BYTES, share)
-    plan.segments = _segments(found.parts, journal, sizes, plan.segment_bytes)
-    return plan
+    segment_bytes = begun or min(SEGMENT_BYTES, max(_LEAST_SEGMENT_BYTES, total // _SEGMENTS_TO_SHARE))
+    segments = _segments(found.parts, journal, sizes, segment_bytes)
+    steps = sum(aligned.steps * counts[shapes] for shapes, aligned in fitting.items())
+    return Plan(form, segments, segment_bytes, episodes, steps, total, alignment, attrs, [own.text for own in problems])
+
+
+def _attrs(found: Survey, rules: Rules) -> dict[str, Any]:
+    attrs = following_renames(found.notes.attrs, {key: rule.name for key, rule in rules.items() if rule.kind == COLUMN})
+    clock = found.source.options.clock
+    if (steps := found.notes.streams.get(TIME)) and steps.seconds:
+        attrs["fps"] = clock if isinstance(clock, float) and clock % 1 else steps.rate
+    return attrs
 
 
 def _check_element_names(new: object, stored: object, source: str) -> None:
@@ -99,14 +109,10 @@ def _check_element_names(new: object, stored: object, source: str) -> None:
         )
 
 
-def _wanted(surveyed: SurveyedPart, journal: Journal, options: Options) -> Ranges:
+def _wanted(surveyed: SurveyedPart, journal: Journal, options: Options) -> list[int]:
     entry = journal.entries.get(surveyed.part.name)
     held = set(from_ranges(entry.held if entry else []))
-    return to_ranges(
-        index
-        for index, shapes in enumerate(surveyed.episodes)
-        if index not in held and shapes.length >= options.min_length
-    )
+    return [at for at, shapes in enumerate(surveyed.episodes) if at not in held and shapes.length >= options.min_length]
 
 
 def _settle_rules(
@@ -164,18 +170,15 @@ def _segments(
                 room = segment_bytes
             room -= size
             if not segments[-1] or segments[-1][-1].part is not surveyed.part:
-                segments[-1].append(Selection(surveyed.part, surveyed.fingerprint, [[index, index]]))
-            ranges = segments[-1][-1].episodes
-            if ranges[-1][1] != index:
-                ranges.append([index, index])
-            ranges[-1][1] += 1
+                segments[-1].append(Selection(surveyed.part, surveyed.fingerprint, []))
+            segments[-1][-1].episodes.append(index)
     return segments
 
 
-def working_bytes(rules: Rules, shapes: Shapes, options: Options) -> int:
+def working_bytes(form: StoredForm, shapes: Shapes) -> int:
     """What an episode counts towards a segment: its raw bytes, but only the usual share of those for JPEG and video."""
-    total, choice, fields = 0, CodecChoice(codecs_for(rules, options)), shapes.fields
-    for key, rule in rules.items():
+    total, choice, fields = 0, CodecChoice(form.codecs), shapes.fields
+    for key, rule in form.rules.items():
         if rule.kind == NOTHING:
             continue
         rows = shapes.length + rule.final + rule.history if rule.kind == COLUMN else 1

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rolloutstore.errors import ArgumentError, PathExistsError, SourceError, UnsupportedFormatError
 from rolloutstore.format.manifest import LOCK, MANIFEST, Manifest, read_manifest
-from rolloutstore.ingest.compare import differences, is_same_source, list_again
-from rolloutstore.ingest.journal import Journal, Ranges, read_journals
+from rolloutstore.ingest.compare import Comparison, is_same_source, list_again
+from rolloutstore.ingest.journal import JOURNAL_VERSION, Journal, read_journals
 from rolloutstore.ingest.names import writable
 from rolloutstore.ingest.options import Options, option
 from rolloutstore.ingest.protocol import Part
@@ -62,7 +62,8 @@ def open_source(
             journal.is_recipe_given = True
             listing = list_again(lister, journal, replace(request.recipe, options=listing.source.options))
         return journal, listing
-    journal = Journal.new(path, request.recipe, request.is_recipe_given, bool(lister.read))
+    journal = Journal(path, request.recipe, begun_by_version=JOURNAL_VERSION)
+    journal.is_recipe_given, journal.has_function = request.is_recipe_given, bool(lister.read)
     if manifest is not None and manifest.next_id:
         _prepare_appending(journal, lister.destination, request, manifest, journals)
     journals.append(journal)
@@ -151,13 +152,13 @@ def _may_differ(part: Part, fingerprint: str, recipe: Recipe, journal: Journal) 
 
 def check_stored_parts(lister: Lister, found: Survey, journal: Journal, workers: Workers) -> None:
     """What the store has of a part must still read the same, or its new episodes would not belong with the others."""
-    known = [each for each in found.parts if each.part.name in journal.entries]
-    unsure: list[tuple[Part, Ranges | None]] = [
-        (each.part, journal.entries[each.part.name].held)
-        for each in known
-        if journal.begun_by_version < 3 or _may_differ(each.part, each.fingerprint, found.source.recipe, journal)
+    unsure = [
+        each.part
+        for each in found.parts
+        if each.part.name in journal.entries
+        and (journal.begun_by_version < 3 or _may_differ(each.part, each.fingerprint, found.source.recipe, journal))
     ]
-    if unsure and (texts := differences(lister.destination, found.source, journal, unsure, workers)):
+    if unsure and (texts := Comparison(lister.destination, found.source, journal).changes(unsure, workers)):
         kind = SourceError if journal.source == str(lister.path) else PathExistsError
         raise kind(
             f"{str(lister.destination)!r} holds other data under these files' names. If this is another source, use "

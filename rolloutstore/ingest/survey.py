@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,10 +92,10 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
     layouts = {name: recipe.layout_of(name) for name in earlier.parts}
     shared: dict[Any, Any] = {}  # equal findings are kept once, however many files there are
     with (
-        workers.results(_survey_parts, [(source, found.layouts, batch) for batch in workers.batches(jobs)]) as results,
+        workers.results(partial(_survey_part, source, found.layouts), jobs, batched=True) as results,
         progress_bar("Looking", len(jobs), "file", progress) as bar,
     ):
-        for surveyed in (surveyed for batch in results for surveyed in batch):
+        for surveyed in results:
             surveyed.episodes = tuple(shared.setdefault(shapes, shapes) for shapes in surveyed.episodes)
             layouts[surveyed.part.name] = surveyed.layout = shared.setdefault(repr(surveyed.layout), surveyed.layout)
             surveyed.problem = surveyed.problem or _other_names(surveyed, found)
@@ -107,7 +107,7 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
                 found.parts.append(surveyed)
             bar.update()
     found.source = replace(source, recipe=recipe.with_layouts(layouts))
-    if found.parts and not any(not problem.is_damage for problem in found.problems):
+    if found.parts and all(problem.is_damage for problem in found.problems):
         _check_whole_source(listing, found, earlier)
     return found
 
@@ -148,11 +148,7 @@ def _check_whole_source(listing: Listing, found: Survey, earlier: Earlier) -> No
             raise ArgumentError(f"The recipe cuts episodes by {min(missing)!r}, which no file has to cut by.")
 
 
-def _survey_parts(source: Source, known: Mapping[str, Layout], jobs: list[tuple[Part, Layout]]) -> list[SurveyedPart]:
-    return [_survey_part(source, part, given, known) for part, given in jobs]
-
-
-def _survey_part(source: Source, part: Part, given: Layout, known: Mapping[str, Layout]) -> SurveyedPart:
+def _survey_part(source: Source, known: Mapping[str, Layout], part: Part, given: Layout) -> SurveyedPart:
     try:
         fingerprint = source.fingerprint(part)
         episodes, layout, notes, digests = reader().examine(source, part, given, known)

@@ -4,22 +4,22 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolloutstore.errors import PathExistsError, SchemaError, SourceError
 from rolloutstore.format.codec_choice import CodecChoice
 from rolloutstore.format.manifest import Manifest, read_attachment
 from rolloutstore.format.schema import Column
-from rolloutstore.ingest.columns import Rules, codecs_for, step_columns, stored_form
-from rolloutstore.ingest.journal import ATTACHMENT, Journal, encode, episode_name, from_ranges
+from rolloutstore.ingest.journal import ATTACHMENT, Journal, encode
 from rolloutstore.ingest.plan import Plan, Selection
-from rolloutstore.ingest.protocol import SourceEpisode
+from rolloutstore.ingest.protocol import Part, SourceEpisode
 from rolloutstore.ingest.report import Problem, progress_bar, refusal
 from rolloutstore.ingest.rows import FileError, LateDamageError
 from rolloutstore.ingest.source import Source
+from rolloutstore.ingest.stored_form import StoredForm
 from rolloutstore.ingest.survey import read_part
 from rolloutstore.media.encoded import MediaError, encoded_of
 from rolloutstore.workers import Workers
@@ -32,34 +32,27 @@ from rolloutstore.writing.transaction import Change, transaction
 _open = threading.local()
 
 
-@dataclass(frozen=True)
-class Staged:
+class _Staged(NamedTuple):
     segment: StagedSegment | None
     episodes: int  # dealt with, the failed ones too
     failures: list[tuple[str, int, str]]  # the part, the episode in it, and why
 
 
-def stage(
-    source: Source, rules: Rules, prefix: str, selections: list[Selection], folder: Path, skip: bool, threads: int
-) -> Staged:
-    codecs = codecs_for(rules, source.options)
+def _stage(form: StoredForm, skip: bool, threads: int, selections: list[Selection], folder: Path) -> _Staged:
     # A cluster runs a task again when its worker dies, so each attempt has its own folder.
-    builder = SegmentBuilder(folder / uuid.uuid4().hex, codecs)
-    choice, columns = CodecChoice(codecs), step_columns(rules)
-    failures, count = [], 0
-    for selection in selections:
-        name = selection.part.name
-        for index in from_ranges(selection.episodes):
-            count += 1
+    builder, failures = SegmentBuilder(folder / uuid.uuid4().hex, form.codecs), []
+    choice, columns = CodecChoice(form.codecs), form.columns
+    for part, fingerprint, indices in selections:
+        for index in indices:
             try:
-                episode = _episode(source, selection, index)
-                own_name, place = episode_name(prefix, name, episode.label), source.place(name, episode.label)
-                data = stored_form(episode, rules, source.options, own_name, place)
-                builder.add(_with_frames_checked(data, choice, columns, place, threads))
+                episode = _episode(form.source, part, fingerprint, index)
+                place = form.source.place(part.name, episode.label)
+                builder.add(_with_frames_checked(form.of(part, episode), choice, columns, place, threads))
             except (SourceError, SchemaError) as error:
                 _forget_open_part()
-                failures.append((name, index, _failure(error, source.place(name), index, skip)))
-    return Staged(builder.finish() if builder.episodes else None, count, failures)
+                failures.append((part.name, index, _failure(error, form.source.place(part.name), index, skip)))
+    count = sum(len(selection.episodes) for selection in selections)
+    return _Staged(builder.finish() if builder.episodes else None, count, failures)
 
 
 def _failure(error: Exception, place: str, index: int, skip: bool) -> str:
@@ -97,12 +90,12 @@ def _with_frames_checked(
     return replace(episode, columns=steps, history=history)
 
 
-def _episode(source: Source, selection: Selection, index: int) -> SourceEpisode:
-    key = (source.run, selection.part.name)
+def _episode(source: Source, part: Part, fingerprint: str, index: int) -> SourceEpisode:
+    key = (source.run, part.name)
     if getattr(_open, "key", None) != key:
         _forget_open_part()
-        episodes = read_part(source, selection.part)
-        if source.fingerprint(selection.part) != selection.fingerprint:
+        episodes = read_part(source, part)
+        if source.fingerprint(part) != fingerprint:
             raise SourceError("it changed during the conversion. Run the command again when it is complete.")
         _open.key, _open.episodes = key, episodes
     episode: SourceEpisode = _open.episodes[index]
@@ -124,59 +117,56 @@ class Run:
         self._was_empty = manifest.next_id == 0
         # Until its first run ends, a store has no replaced files that a reader could still need.
         self._grace = None if manifest.conversion is None or manifest.conversion["finished"] else 0
-        self.done = self.added = 0
+        self._done = self.added = 0
 
-    def write(self, source: Source, workers: Workers, skip: bool, progress: bool) -> None:
-        plan, journal = self._plan, self._journal
-        if plan.segments:
+    def write(self, workers: Workers, skip: bool, progress: bool) -> None:
+        if self._plan.segments:
             collect(self._root, self._grace)  # what an interrupted run left may be filling the disk
             with self._commit() as change:
                 change.attach(ATTACHMENT, encode(self._journals))
-                earlier = Manifest("") if self._was_empty else change.manifest
+                earlier, plan = Manifest("") if self._was_empty else change.manifest, self._plan
                 change.update(alignment=earlier.alignment or plan.alignment, attrs=plan.attrs | dict(earlier.attrs))
-            with Staging(self._root) as staging:
-                # One long recording is one segment, whose frames then get the cores that no other segment needs.
-                threads = 1 if workers.executor else max(1, workers.count // len(plan.segments))
-                tasks = [
-                    (source, journal.rules, journal.prefix, selections, staging.new_directory(), skip, threads)
-                    for selections in plan.segments
-                ]
-                try:
-                    with (
-                        workers.results(stage, tasks) as results,
-                        progress_bar("Converting", plan.episodes, "episode", progress) as bar,
-                    ):
-                        for staged in results:
-                            self._append(staged)
-                            bar.update(staged.episodes)
-                finally:
-                    _forget_open_part()
+            try:
+                self._write_segments(workers, skip, progress)
+            finally:
+                _forget_open_part()
         if self._was_empty and not self.added:
-            raise refusal([Problem(text) for text in journal.skipped], skip)
-        journal.close_queue(self.done)
+            raise refusal([Problem(text) for text in self._journal.skipped], skip)
+        self._journal.close_queue(self._done)
         with self._commit(finished=True) as change:
             if read_attachment(self._root, change.manifest, ATTACHMENT) != encode(self._journals):
                 change.attach(ATTACHMENT, encode(self._journals))
         collect(self._root, self._grace)
 
-    def _append(self, staged: Staged) -> None:
-        self.done += staged.episodes
-        for name, index, message in staged.failures:
-            self._journal.entries[name].failed.append(index)
-            self._journal.skipped.append(message)
-        with self._commit() as change:
-            if staged.segment is not None:
-                change.append(staged.segment)
-            if staged.failures:
-                change.attach(ATTACHMENT, encode(self._journals))
-        self.added += staged.episodes - len(staged.failures)
+    def _write_segments(self, workers: Workers, skip: bool, progress: bool) -> None:
+        plan = self._plan
+        # One long recording is one segment, whose frames then get the cores that no other segment needs.
+        threads = 1 if workers.executor else max(1, workers.count // len(plan.segments))
+        stage = partial(_stage, plan.form, skip, threads)
+        with (
+            Staging(self._root) as staging,
+            workers.results(stage, [(selections, staging.new_directory()) for selections in plan.segments]) as results,
+            progress_bar("Converting", plan.episodes, "episode", progress) as bar,
+        ):
+            for segment, episodes, failures in results:
+                self._done += episodes
+                for name, index, message in failures:
+                    self._journal.entries[name].failed.append(index)
+                    self._journal.skipped.append(message)
+                with self._commit() as change:
+                    if segment is not None:
+                        change.append(segment)
+                    if failures:
+                        change.attach(ATTACHMENT, encode(self._journals))
+                self.added += episodes - len(failures)
+                bar.update(episodes)
 
     @contextmanager
     def _commit(self, finished: bool = False) -> Iterator[Change]:
         with transaction(self._root) as change:
             if _progress_of(change.manifest) != self._expected:
                 raise PathExistsError(f"Another conversion is writing to {str(self._root)!r}. Let that one finish.")
-            state = {**(change.manifest.conversion or {}), "finished": finished, "done": 0 if finished else self.done}
+            state = {**(change.manifest.conversion or {}), "finished": finished, "done": 0 if finished else self._done}
             state["segment_bytes"] = self._plan.segment_bytes
             if finished:
                 del state["segment_bytes"]
