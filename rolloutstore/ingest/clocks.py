@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from rolloutstore.errors import SourceError, unknown_column
 from rolloutstore.format.schema import Column
 from rolloutstore.ingest.interpolation import interpolated, is_flag_or_id
-from rolloutstore.ingest.names import AGE, ALL, CORE, FLAGS, TIME, find_roles, under, words_in
-from rolloutstore.ingest.options import Options, is_named, layout_option, option
+from rolloutstore.ingest.names import AGE, ALL, CORE, FLAGS, TIME, find_roles, words_in
+from rolloutstore.ingest.options import Options, layout_option, option
 from rolloutstore.ingest.pictures import is_picture
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, Attribute, SourceEpisode, Stream, UnsettledError
 from rolloutstore.ingest.report import Notes, StreamFacts, some
@@ -102,12 +102,8 @@ class _Track:
         self.is_regular = not stream.has_events and self.mode != "hold" and self._has_a_rate(longest)
 
     def _mode(self, key: str, options: Options) -> str:
-        spellings = (key, options.rename.get(key, key))
-        names = [
-            name for name in options.sample if any(is_named([name], own, self.roles.get(key)) for own in spellings)
-        ]
-        names = names or [name for name in options.sample if under(self.name, name)]
-        return options.sample[max(names, key=len)] if names else "latest"
+        name = options.naming(options.sample, key, self.roles.get(key)) or options.naming(options.sample, self.name)
+        return options.sample[name] if name else "latest"
 
     def _has_a_rate(self, longest: float) -> bool:
         """`longest` is how long the longest stream runs."""
@@ -152,10 +148,7 @@ class _Track:
         return np.where(rows < len(times), rows, -1)
 
     def answers_to(self, name: str, options: Options) -> bool:
-        renamed = [options.rename.get(key, key) for key in self.data]
-        return under(self.name, name) or any(
-            is_named([name], key, self.roles.get(key)) for key in (*self.data, *renamed)
-        )
+        return any(options.naming([name], key, self.roles.get(key)) for key in (self.name, *self.data))
 
 
 def _tracks(episode: SourceEpisode, streams: Sequence[Stream], options: Options) -> list[_Track]:
@@ -402,7 +395,7 @@ def _interpolated(track: _Track, steps: Times, options: Options, notes: Notes) -
             continue
         if not _is_numbers(array):
             raise UnsettledError(f"`sample` cannot interpolate {key!r}, whose rows are pictures or change in length.")
-        if key in options.sample or not is_flag_or_id(array):
+        if options.sample.keys() & options.spellings(key, track.roles.get(key)) or not is_flag_or_id(array):
             columns[key] = array
         else:
             notes.guess(f"{key!r} holds flags or ids, and is interpolated only if `sample` names it")

@@ -24,10 +24,11 @@ from rolloutstore.ingest.names import (
     follows_action,
     head_of,
     under,
+    usual_role,
     with_head,
     writable,
 )
-from rolloutstore.ingest.options import Options, option
+from rolloutstore.ingest.options import Options, is_named, option
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, UnsettledError
 from rolloutstore.ingest.report import Notes, some
 from rolloutstore.ingest.survey import TEXT, Field, Shapes
@@ -114,14 +115,34 @@ def settle(episodes: Mapping[Shapes, int], earlier: Rules, options: Options, not
     usual = [key for key in seen if 2 * sum(each.episodes for each in seen[key]) >= total]
     roles = find_roles([key for key in usual if _may_have_a_role(key, seen[key], options)], options.rename)
     rules = {key: _widened(rule, seen.get(key, [])) for key, rule in earlier.items()}
+    dropped = _dropped({key: roles.get(key) for key in (*seen, *notes.names)}, options)
     for key in (key for key in seen if key not in earlier):
-        rule = _rule(key, roles.get(key), seen[key], total, options, notes)
-        if rule.kind != COLUMN or (not earlier and (key in usual or rule.may_lack)):
-            rules[key] = rule
+        faults = [each.field.fault for each in seen[key] if each.field.fault]
+        if key in dropped or DROPPED in faults:
+            notes.leave_out(repr(key), DROPPED.reason)
+            rules[key] = Rule(NOTHING, role=roles.get(key))
+        elif len(faults) == len(seen[key]) and not any(fault.is_data for fault in faults):
+            # It gets no rule, so that a later run notices if it holds data then.
+            if faults[0] != EMPTY:
+                notes.leave_out(repr(key), faults[0].reason)
+        else:
+            rule = _rule(key, roles.get(key), seen[key], total, options, notes)
+            if rule.kind != COLUMN or (not earlier and (key in usual or rule.may_lack)):
+                rules[key] = rule
     if not earlier:
         rules = _with_final_rows(rules, episodes, options)
     keeps_names = all(shapes.keeps_names for shapes in episodes)
     return _named(rules, set(earlier), keeps_names, options, notes)
+
+
+def _dropped(roles: Mapping[str, str | None], options: Options) -> set[str]:
+    """The source's own names come first, since its `reward` may be dropped so that `rename` can give another that."""
+    own_roles = {key: role for key, role in roles.items() if role == usual_role(head_of(key))}
+    dropped: set[str] = set()
+    for name in options.drop:
+        own = {key for key in roles if is_named([name], key, own_roles.get(key))}
+        dropped |= own or {key for key, role in roles.items() if options.naming([name], key, role)}
+    return dropped
 
 
 def _may_have_a_role(key: str, seen: list[_Seen], options: Options) -> bool:
@@ -131,15 +152,7 @@ def _may_have_a_role(key: str, seen: list[_Seen], options: Options) -> bool:
 
 
 def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Options, notes: Notes) -> Rule:
-    faults = [each.field.fault for each in seen if each.field.fault]
-    sound = [each for each in seen if not each.field.fault]
-    if options.drops(key, role) or DROPPED in faults:
-        notes.leave_out(repr(key), DROPPED.reason)
-        return Rule(NOTHING, role=role)
-    if not sound and not any(fault.is_data for fault in faults):
-        if faults[0] != EMPTY:
-            notes.leave_out(repr(key), faults[0].reason)
-        return Rule(NOTHING)
+    sound, has_empty = [each for each in seen if not each.field.fault], any(each.field.fault == EMPTY for each in seen)
     if not sound:
         return Rule(VALUE, dtype=TEXT)  # `fitted` then refuses each episode that has it
     if _is_per_episode(key, role, sound, options):
@@ -152,8 +165,8 @@ def _rule(key: str, role: str | None, seen: list[_Seen], total: int, options: Op
     shape = _row_shape(sound, role)
     sound = [each for each in sound if _has_rows_of(shape, each.field)]
     dtypes = {each.field.dtype for each in sound}
-    is_everywhere = sum(each.episodes for each in seen) == total and EMPTY not in faults
-    is_optional = head_of(key) in _INFOS or EMPTY in faults or all(each.field.is_optional for each in sound)
+    is_everywhere = sum(each.episodes for each in seen) == total and not has_empty
+    is_optional = head_of(key) in _INFOS or has_empty or all(each.field.is_optional for each in sound)
     may_lack = not is_everywhere and is_optional and role not in CORE
     if may_lack and TEXT not in dtypes and None not in shape:
         dtypes = {np.result_type("float32", *dtypes).name}
@@ -187,7 +200,7 @@ def _has_rows_of(shape: tuple[Any, ...], field: Field) -> bool:
 
 
 def _is_per_episode(key: str, role: str | None, seen: list[_Seen], options: Options) -> bool:
-    if any(under(key, name) for name in options.per_episode):
+    if options.naming(options.per_episode, key, role):
         return True
     if _majority((each.field.is_value or not each.field.shape, each.episodes) for each in seen):
         return True
@@ -222,11 +235,6 @@ def _widened(rule: Rule, seen: list[_Seen]) -> Rule:
     return replace(rule, dtype="float64") if can_widen and any(each.field.dtype == "float64" for each in seen) else rule
 
 
-def _renamed(name: str, rename: Mapping[str, str]) -> str | None:
-    old = max((old for old in rename if under(name, old)), key=len, default=None)
-    return None if old is None else rename[old] + name[len(old if name.startswith(old) else old[1:]) :]
-
-
 def _named(rules: Rules, settled: set[str], keeps_names: bool, options: Options, notes: Notes) -> Rules:
     """Gives the new rules their names in the store, and the dtypes that the user asked for."""
     taken = {rules[key].name: key for key in settled if rules[key].kind != NOTHING}
@@ -235,22 +243,22 @@ def _named(rules: Rules, settled: set[str], keeps_names: bool, options: Options,
     for key in sorted(new, key=lambda key: rules[key].kind != COLUMN):  # a column wins a name from a value
         rule = rules[key]
         usual = with_head(key, rule.role) if rule.role else key
-        chosen = _renamed(key, options.rename) or _renamed(usual, options.rename)
+        chosen = options.renamed(key) or options.renamed(usual)
         if None in rule.shape and (sampled := key.removeprefix(f"{ALL}/")) != key and sampled in rules:
             chosen = chosen or f"{ALL}/{named[sampled].name or sampled}"
         name = chosen or writable(key if keeps_names else usual)
         while name in taken or (rule.kind == VALUE and name in RESERVED_VALUES):
-            if chosen or (name in taken and _renamed(taken[name], options.rename)):
+            if chosen or (name in taken and options.renamed(taken[name])):
                 holder = f"{taken[name]!r} has" if name in taken else "the store uses"
                 raise ArgumentError(f"`rename` leaves {key!r} with the name {name!r}, which {holder} too.")
             name = f"source_{name}"
         if name != key and not chosen:
             changes[f"{head_of(key)!r} is stored as {head_of(name)!r}"] = None
-        asked = [old for old in options.dtypes if any(under(spelling, old) for spelling in (key, usual, name))]
-        if rule.dtype == TEXT and {key, name} & set(asked):
-            raise CastError(f"{key!r} holds text, so it cannot be cast to {options.dtypes[asked[0]]}.")
+        asked = options.naming(options.dtypes, key, rule.role) or options.naming(options.dtypes, name)
+        if asked and rule.dtype == TEXT and asked in (key, name):
+            raise CastError(f"{key!r} holds text, so it cannot be cast to {options.dtypes[asked]}.")
         if asked and rule.dtype != TEXT:
-            rule = replace(rule, dtype=options.dtypes[max(asked, key=len)], cast=True)
+            rule = replace(rule, dtype=options.dtypes[asked], cast=True)
         taken[name], named[key] = key, replace(rule, name=name)
     if changes:
         notes.guess(some(list(changes), 8))
@@ -263,8 +271,9 @@ def check_option_names(options: Options, rules: Rules, others: Iterable[str]) ->
     known = [*rules, *(rule.name for rule in rules.values() if rule.name), *usual, *others]
     for option_name in ("rename", "drop", "dtypes", "per_episode", "bgr", "codec", "resize", "sample"):
         names = getattr(options, option_name) or ()
+        every = [EVERY_COLUMN] if option_name in ("bgr", "codec", "resize") else []
         for name in () if isinstance(names, str) else names:
-            if isinstance(name, str) and name != EVERY_COLUMN and not any(under(key, name) for key in known):
+            if isinstance(name, str) and not any(under(key, name) for key in (*every, *known)):
                 error = unknown_column(name, dict.fromkeys(known))
                 raise type(error)(f"`{option_name}` does not fit the source. {error}")
 
@@ -286,7 +295,7 @@ def fitted(rules: Rules, shapes: Shapes, options: Options) -> Aligned:
     fields = {key: field.simpler if _is_simplified(key, field, rules) else field for key, field in shapes.items}
     _check_streams(fields, rules)
     for key, field in fields.items():
-        if key not in rules and field.fault and shapes.fields[key].simpler:
+        if key not in rules and field.fault and not field.fault.is_data:
             continue
         if key not in rules:
             raise SourceError(f"it has {key!r}, which the other episodes lack. {_or_drop(key, 'Use')}")
@@ -345,7 +354,8 @@ def _check_field(key: str, field: Field, rule: Rule, options: Options) -> None:
             height, width = wanted.shape[1:] if pictures.has_channels_first(wanted.shape) else wanted.shape[:2]
             text += f" Use --resize {height}x{width} (resize=({height}, {width})) to give all frames one size."
         raise SourceError(f"{text} {_or_drop(key, 'Use')}")
-    is_cast = (rule.cast or rule.may_lack) and TEXT not in (field.dtype, rule.dtype)
+    may_become_float = rule.may_lack and not field.dtype.startswith("float")
+    is_cast = (rule.cast or may_become_float) and TEXT not in (field.dtype, rule.dtype)
     if not is_cast and common_dtype({field.dtype, rule.dtype}, rule.shape) != rule.dtype:
         text = f"the dtype changes: {key!r} is {field.dtype} here, and {rule.dtype} in the other episodes."
         if TEXT not in (field.dtype, rule.dtype):

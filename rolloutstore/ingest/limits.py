@@ -26,12 +26,8 @@ def check_episode_count(count: int) -> None:
         )
 
 
-def size_limit(stored: int, ratio: int = LOADED_RATIO) -> int:
-    return max(FREE_BYTES, ratio * stored)
-
-
 def check_decoded_size(decoded: int, stored: int, ratio: int = LOADED_RATIO) -> None:
-    if decoded > size_limit(stored, ratio):
+    if decoded > max(FREE_BYTES, ratio * stored):
         raise SourceError(
             f"its {stored:,} bytes decode to {decoded:,} or more. The limit is {FREE_BYTES >> 30} GiB or "
             f"{ratio:,} times the file's size, whichever is more. Split it, or save it uncompressed."

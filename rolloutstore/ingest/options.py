@@ -59,6 +59,21 @@ class Options:
     def drops(self, key: str, role: str | None = None) -> bool:
         return is_named(self.drop, key, role)
 
+    def renamed(self, name: str) -> str | None:
+        """What `rename` makes of a name, also through its group."""
+        old = max((old for old in self.rename if under(name, old)), key=len, default=None)
+        return None if old is None else self.rename[old] + name[len(old if name.startswith(old) else old[1:]) :]
+
+    def spellings(self, key: str, role: str | None = None) -> tuple[str, str, str]:
+        """A column's name in the source, its usual name, and its name after `rename`."""
+        usual = with_head(key, role) if role else key
+        return key, usual, self.renamed(key) or self.renamed(usual) or usual
+
+    def naming(self, names: Iterable[str], key: str, role: str | None = None) -> str | None:
+        """Which of an option's names stands for this column, in any spelling. Its own wins over its group's."""
+        fitting = [name for name in names if any(under(own, name) for own in self.spellings(key, role))]
+        return max(fitting, key=lambda name: (name.strip("/").count("/"), len(name)), default=None)
+
     def mentions(self, key: str) -> bool:
         return is_named([*self.rename, *self.drop, *self.dtypes, *self.per_episode, *(self.bgr or ())], key)
 

@@ -12,7 +12,7 @@ from rolloutstore.arguments import picture_sizes, size_for
 from rolloutstore.errors import ArgumentError
 from rolloutstore.ingest.align import is_near
 from rolloutstore.ingest.names import find_roles
-from rolloutstore.ingest.options import ALL_PICTURES, Options, is_named
+from rolloutstore.ingest.options import ALL_PICTURES, Options
 from rolloutstore.ingest.protocol import SourceEpisode
 from rolloutstore.ingest.report import Notes
 from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, mapped
@@ -52,16 +52,19 @@ def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes
     roles, sizes = find_roles(arrays, options.rename), picture_sizes(options.resize)
     values, history = dict(episode.values), dict(episode.history)
     for key, array in arrays.items():
-        role, names = roles.get(key), (key, options.rename.get(key, key))
+        role, bgr = roles.get(key), options.bgr or ()
+        names = options.spellings(key, role)
         has_steps = is_near(len(array), episode.length) or role is not None or isinstance(array, EncodedRows)
         is_frames = role != "action" and is_picture(array) and has_steps
-        bgr = options.bgr or ()
         if set(names) & set(bgr) and not (is_frames and has_colour(array)):
             raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {array.shape[1:]} are no colour pictures.")
-        is_bgr = ALL_PICTURES in bgr or any(is_named(bgr, name, role) for name in names)
-        name = next((name for name in (*names, role) if name in sizes), names[1])
-        size = size_for(sizes, name, array.dtype, array.shape[1:]) if is_frames or name in sizes else None
+        is_bgr = ALL_PICTURES in bgr or options.naming(bgr, key, role) is not None
         swap, gray = is_frames and is_bgr and has_colour(array), is_frames and options.gray
+        name, asked = _telling_name(names, array), options.naming(sizes, key, role) or ALL_PICTURES
+        size = None
+        if asked in sizes and (is_frames or asked in names):
+            own = {name if asked in (*names, role) else ALL_PICTURES: sizes[asked]}
+            size = size_for(own, name, array.dtype, array.shape[1:])
         if swap or gray or size:
             change = partial(_changed, name=name, size=size, gray=gray, swap=swap)
             values[key] = change(array)
@@ -71,6 +74,12 @@ def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes
             swapped = ", with red and blue swapped" if swap else ""
             notes.guess(f"{key!r} holds pictures, so its rows become {values[key].shape[1:]}{swapped}")
     return replace(episode, values=values, history=history)
+
+
+def _telling_name(names: tuple[str, ...], array: Array) -> str:
+    """The name that chooses the filter. A mask stays a mask, whatever it is renamed to."""
+    is_labels = pictures.holds_depth_or_labels(names[0], array.dtype, array.shape[1:]) and not has_colour(array)
+    return names[0] if is_labels else names[-1]
 
 
 def _planes(rows: NDArray[Any]) -> NDArray[Any]:

@@ -163,3 +163,31 @@ def test_a_quiet_warning_keeps_its_lines(src, tmp_path):
     (save_npzs(src, EPISODES) / "episode_9.npz").write_bytes(b"")
     output = cli(src, tmp_path / "out", "--quiet", "--on-error", "skip").output
     assert output.startswith("Warning: The conversion skipped:\n") and "\\n" not in output
+
+
+def test_options_take_the_names_that_rename_gives(src):
+    np.savez(src / "a.npz", top=FRAMES, g=np.arange(6.0), action=np.ones(6), **{"camera/left": FRAMES})
+    options = {"bgr": ["cam", "top"], "per_episode": "goal", "resize": {"top": 8, "cam": (20, 30)}}
+    episode = convert(src, rename={"camera": "cam", "g": "goal"}, **options)[0]
+    assert np.array_equal(episode["cam/left"][:], FRAMES[..., ::-1]) and episode.meta["goal"].shape == (6,)
+
+
+def test_a_dropped_column_makes_room_for_a_renamed_one(src):
+    save_npzs(src, [{**episode, "shaped": episode["reward"] + 1} for episode in EPISODES])
+    store = convert(src, drop="reward", rename={"shaped": "reward"})
+    assert_holds(store, [{"reward": episode["reward"] + 1} for episode in EPISODES])
+
+
+@pytest.mark.parametrize("options", [{"resize": {"obs": 8}}, {"resize": 8, "rename": {"observations/seg": "obs/x"}}])
+def test_labels_are_never_blended(src, options):
+    labels = np.where(FRAMES[..., 0] > 128, 1, 9).astype("u1")
+    group = {"seg": labels, "rgb": FRAMES, "joints": np.ones((6, 3))}
+    np.savez(src / "a.npz", action=np.ones(6), **{f"observations/{name}": rows for name, rows in group.items()})
+    episode = convert(src, **options)[0]
+    resized = episode["obs/x" if "rename" in options else "obs/seg"][:]
+    assert resized.shape == (6, 8, 8) and set(resized.ravel()) == {1, 9} and episode["obs/rgb"].shape == (6, 8, 8, 3)
+
+
+@pytest.mark.parametrize("options", [{"dtypes": {"*": "float16"}}, {"per_episode": "*"}, {"rename": {"*": "x"}}])
+def test_a_star_is_refused_where_it_would_do_nothing(src, options):
+    refusal(save_npzs(src, EPISODES), "does not fit the source", error=rs.UnknownColumnError, **options)

@@ -313,3 +313,15 @@ def test_workers_run_in_a_program_that_has_used_pyav(src):
         (src / f"{number}.take").write_text("x")
     done = subprocess.run([sys.executable, "-c", USES_PYAV, src], stdout=subprocess.PIPE, text=True, timeout=120)
     assert done.stdout == "40\n"
+
+
+def test_a_later_run_stores_or_refuses_what_was_empty_before(src, out):
+    convert(save_npzs(src, [EPISODES[0] | {"goal": np.zeros(0), "touch": np.zeros(0)}]), out)
+    store = convert(save_npzs(src, [EPISODES[1] | {"goal": np.ones(3), "touch": np.zeros(0)}], 1), out)
+    assert store[1].meta["goal"].tolist() == [1, 1, 1] and "bit for bit" in compare_with_source(out, src)
+    refusal(save_npzs(src, [EPISODES[2] | {"touch": EPISODES[2]["obs"]}], 2), "it has 'touch'", dst=out)
+
+
+def test_a_later_run_does_not_round_a_column_that_some_episodes_lack(src, out):
+    convert(save_npzs(src, [EPISODES[0] | {"infos/x": np.ones(9, "f4")}, EPISODES[1]]), out)
+    refusal(save_npzs(src, [EPISODES[2] | {"infos/x": 1e9 + np.arange(11.0)}], 2), "the dtype changes", dst=out)

@@ -532,3 +532,9 @@ def test_the_report_counts_frames_between_steps(src, convert, beside):
     assert any(line.startswith("wrist") and "40 of 60 samples left out" in line for line in report.streams)
     assert report.left_out == ["the samples of 'wrist/image' between two steps: a step gets only one"]
     assert any("'arm/value' between" in line for line in convert(dry_run=True, clock="cmd", drop="all").left_out)
+
+
+def test_sample_and_clock_take_the_name_that_rename_gives(src, convert):
+    write(src / "a.h5", usual_times())
+    assert (convert("next", rename={"cmd": "teleop"}, sample={"teleop": "next"})[0]["age/cmd"][:] <= 1e-3).all()
+    assert convert("slow", rename={"cmd": "teleop"}, clock="teleop").attrs["fps"] == 15
