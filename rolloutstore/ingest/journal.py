@@ -46,6 +46,7 @@ class Entry(Struct, array_like=True):
     held: Ranges  # stored, or too short to store
     queued: Ranges
     failed: list[int]  # queued, but skipped when they were read
+    short: Ranges = []  # those of `held` that were too short. They may have grown when the part changes
 
     @property
     def is_complete(self) -> bool:

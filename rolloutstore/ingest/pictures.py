@@ -59,7 +59,8 @@ def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes
         if set(names) & set(bgr) and not (is_frames and has_colour(array)):
             raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {array.shape[1:]} are no colour pictures.")
         is_bgr = ALL_PICTURES in bgr or options.naming(bgr, key, role) is not None
-        swap, gray = is_frames and is_bgr and has_colour(array), is_frames and options.gray
+        swap = is_frames and is_bgr and has_colour(array)
+        gray = is_frames and options.gray and _planes(array[0:0]).shape[1] in (1, 3, 4)  # optical flow has two
         name, asked = _telling_name(names, array), options.naming(sizes, key, role) or ALL_PICTURES
         size = None
         if asked in sizes and (is_frames or asked in names):
@@ -90,7 +91,7 @@ def _changed(array: Array, name: str, size: pictures.Size | None, gray: bool, sw
     is_frames = isinstance(array, EncodedRows)
     if swap:
         array = with_red_and_blue_swapped(array)
-    if gray and _planes(array[0:0]).shape[1] <= 4:
+    if gray:
         array = mapped(array, lambda rows: _gray(_planes(rows)))
     if size:
         array = mapped(array, partial(pictures.resized_column, name, size=size))

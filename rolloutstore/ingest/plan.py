@@ -13,7 +13,7 @@ from rolloutstore.ingest.align import Aligned, trimmed_rows_note
 from rolloutstore.ingest.columns import COLUMN, NOTHING, Rules, check_option_names, fitted, settle
 from rolloutstore.ingest.journal import Entry, Journal, fit_to_store, from_ranges, note_edits, to_ranges
 from rolloutstore.ingest.names import TIME
-from rolloutstore.ingest.options import Options
+from rolloutstore.ingest.options import Options, option
 from rolloutstore.ingest.pictures import PICTURES_CHANGED
 from rolloutstore.ingest.protocol import Part, UnsettledError
 from rolloutstore.ingest.report import Notes, Problem, refusal, some
@@ -24,6 +24,7 @@ from rolloutstore.writing.new_segment import SEGMENT_BYTES
 
 _LEAST_SEGMENT_BYTES = 8 << 20
 _LOSSY_RATIO, _VIDEO_RATIO = 16, 64
+_RATE_SPREAD = 1.25  # between episodes that count as having one rate
 _SEGMENTS_TO_SHARE = 32  # a small source is still cut this often, to keep many cores busy
 
 
@@ -71,13 +72,14 @@ def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest
     if manifest:
         note_edits(journal.rules, manifest, found.notes)
 
-    alignment, attrs = options.alignment or _alignment(fitting, journal.rules), _attrs(found, journal.rules)
+    alignment = options.alignment or _alignment(fitting, journal.rules)
+    attrs = _attrs(found, journal, manifest) if episodes else {}
     if is_new and manifest and manifest.next_id and len({manifest.alignment, alignment} - {None}) > 1:
         raise SourceError(
             f"{journal.source} is {alignment} and the store {manifest.alignment}, so a row would mean two "
             "things. Use another store, or set `alignment` if the source's is wrong."
         )
-    if manifest and episodes and (is_new or found.notes.streams):
+    if manifest and (is_new or found.notes.streams):
         _check_element_names(attrs.get(ELEMENT_NAMES), manifest.attrs.get(ELEMENT_NAMES), journal.source)
 
     form = StoredForm(found.source, journal.rules, journal.prefix)
@@ -90,11 +92,27 @@ def make_plan(found: Survey, journal: Journal, journals: list[Journal], manifest
     return Plan(form, segments, segment_bytes, episodes, steps, total, alignment, attrs, [own.text for own in problems])
 
 
-def _attrs(found: Survey, rules: Rules) -> dict[str, Any]:
-    attrs = following_renames(found.notes.attrs, {key: rule.name for key, rule in rules.items() if rule.kind == COLUMN})
-    clock = found.source.options.clock
-    if (steps := found.notes.streams.get(TIME)) and steps.seconds:
-        attrs["fps"] = clock if isinstance(clock, float) and clock % 1 else steps.rate
+def _attrs(found: Survey, journal: Journal, manifest: Manifest | None) -> dict[str, Any]:
+    """One `fps` must hold for all episodes of a store."""
+    names = {key: rule.name for key, rule in journal.rules.items() if rule.kind == COLUMN}
+    attrs, clock = following_renames(found.notes.attrs, names), found.source.options.clock
+    if not found.step_rates:
+        return attrs
+    attrs.pop("fps", None)  # a video's
+    low, high = min(found.step_rates), max(found.step_rates)
+    rates = f"{low:g} to {high:g}" if low < high else f"{low:g}"
+    if manifest and manifest.next_id:
+        fps = manifest.attrs.get("fps")
+        if isinstance(fps, int | float) and not high / _RATE_SPREAD <= fps <= low * _RATE_SPREAD:
+            raise SourceError(
+                f"{journal.source} has new episodes of {rates} steps a second, and the store's `fps` is {fps:g}. Use "
+                f"another store, or convert all anew with {option('clock', fps)}. To mix the rates all the same, "
+                "call store.set_attrs(fps=None) first."
+            )
+    elif high > low * _RATE_SPREAD:
+        found.notes.leave_out("`fps`", f"episodes have {rates} steps a second. {option('clock', high)} gives them one")
+    else:
+        attrs["fps"] = clock if isinstance(clock, float) and clock % 1 else found.notes.streams[TIME].rate
     return attrs
 
 
@@ -111,7 +129,7 @@ def _check_element_names(new: object, stored: object, source: str) -> None:
 
 def _wanted(surveyed: SurveyedPart, journal: Journal, options: Options) -> list[int]:
     entry = journal.entries.get(surveyed.part.name)
-    held = set(from_ranges(entry.held if entry else []))
+    held = set(from_ranges(entry.held)) - set(from_ranges(entry.short)) if entry else set()
     return [at for at, shapes in enumerate(surveyed.episodes) if at not in held and shapes.length >= options.min_length]
 
 
@@ -149,8 +167,9 @@ def _queue(
     name, count = surveyed.part.name, len(surveyed.episodes)
     bad = {index: misfits[surveyed.episodes[index]] for index in wanted if surveyed.episodes[index] in misfits}
     held, queued = to_ranges(set(range(count)) - set(wanted)), to_ranges(set(wanted) - set(bad))
+    short = to_ranges(at for at, own in enumerate(surveyed.episodes) if own.length < found.source.options.min_length)
     journal.entries.pop(name, None)  # so that the entries are in the order of the queue
-    journal.entries[name] = Entry(surveyed.fingerprint, count, held, queued, [])
+    journal.entries[name] = Entry(surveyed.fingerprint, count, held, queued, [], short)
     return [
         Problem(f"{found.source.place(name, surveyed.labels[index])}: {text}", is_damage)
         for index, (text, is_damage) in bad.items()

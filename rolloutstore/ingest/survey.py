@@ -11,6 +11,7 @@ import numpy as np
 
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.schema import ELEMENT_NAMES, MAX_AXES, MAX_ROW_BYTES
+from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.pictures import with_pictures_changed
 from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
@@ -72,6 +73,7 @@ class Survey:
     layouts: dict[str, Layout]  # by the structure of their files, for the files that a later run finds
     parts: list[SurveyedPart] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    step_rates: set[float] = field(default_factory=set)  # of the parts whose streams were put on one clock
 
 
 class Earlier(NamedTuple):
@@ -99,12 +101,14 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
             surveyed.episodes = tuple(shared.setdefault(shapes, shapes) for shapes in surveyed.episodes)
             layouts[surveyed.part.name] = surveyed.layout = shared.setdefault(repr(surveyed.layout), surveyed.layout)
             surveyed.problem = surveyed.problem or _other_names(surveyed, found)
-            found.notes.add(surveyed.notes or Notes(), surveyed.part.name)
-            surveyed.notes = None
+            notes, surveyed.notes = surveyed.notes or Notes(), None
+            found.notes.add(notes, surveyed.part.name)
             if surveyed.problem:
                 found.problems.append(surveyed.problem)
             else:
                 found.parts.append(surveyed)
+                if (steps := notes.streams.get(TIME)) and steps.seconds:
+                    found.step_rates.add(steps.rate)
             bar.update()
     found.source = replace(source, recipe=recipe.with_layouts(layouts))
     if found.parts and all(problem.is_damage for problem in found.problems):

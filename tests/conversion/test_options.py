@@ -191,3 +191,9 @@ def test_labels_are_never_blended(src, options):
 @pytest.mark.parametrize("options", [{"dtypes": {"*": "float16"}}, {"per_episode": "*"}, {"rename": {"*": "x"}}])
 def test_a_star_is_refused_where_it_would_do_nothing(src, options):
     refusal(save_npzs(src, EPISODES), "does not fit the source", error=rs.UnknownColumnError, **options)
+
+
+def test_gray_leaves_optical_flow_alone(src):
+    np.savez(src / "a.npz", obs=FRAMES, flow=FRAMES[..., :2] / 255, action=np.ones(6))
+    episode = convert(src, gray=True)[0]
+    assert episode["obs"].shape == (6, 20, 30) and np.array_equal(episode["flow"][:], FRAMES[..., :2] / 255)

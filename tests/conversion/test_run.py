@@ -325,3 +325,10 @@ def test_a_later_run_stores_or_refuses_what_was_empty_before(src, out):
 def test_a_later_run_does_not_round_a_column_that_some_episodes_lack(src, out):
     convert(save_npzs(src, [EPISODES[0] | {"infos/x": np.ones(9, "f4")}, EPISODES[1]]), out)
     refusal(save_npzs(src, [EPISODES[2] | {"infos/x": 1e9 + np.arange(11.0)}], 2), "the dtype changes", dst=out)
+
+
+def test_an_episode_that_was_too_short_is_added_once_it_has_grown(src, out):
+    begun = {name: rows[:3] for name, rows in EPISODES[1].items()}
+    assert len(convert(save_npzs(src, [EPISODES[0], begun]), out, min_length=5)) == 1
+    assert_holds(convert(save_npzs(src, EPISODES[1:2], 1), out), EPISODES[:2])
+    assert_holds(convert(src, out), EPISODES[:2])
