@@ -51,7 +51,7 @@ def _report(path: Place, summary: dict[str, Any], stats: bool) -> Iterator[str]:
     yield from _table(
         ["per episode", "dtype", "shape", *heads, ""],
         [
-            [name, value["dtype"], str(value["shape"]), *_stats_cells(value), ", ".join(_findings(value))]
+            [name, value["dtype"], str(value["shape"]), *_last_cells(value, [])]
             for name, value in summary["per_episode"].items()
         ],
     )
@@ -68,37 +68,27 @@ def _column_row(name: str, column: dict[str, Any], episodes: int) -> list[str]:
     if column["episodes"] < episodes:
         notes.append(f"missing from {counted(episodes - column['episodes'], 'episode')}")
     storage = ["+".join(column["codecs"]), size_text(column["bytes"]), _ratio(column)]
-    notes += _findings(column)
-    return [name, column["dtype"], str(column["shape"]), *storage, *_stats_cells(column), ", ".join(notes)]
+    return [name, column["dtype"], str(column["shape"]), *storage, *_last_cells(column, notes)]
 
 
 def _ratio(sizes: dict[str, Any]) -> str:
     return f"{sizes['raw_bytes'] / sizes['bytes']:,.1f}×" if sizes["bytes"] else "-"
 
 
-def _stats_cells(column: dict[str, Any]) -> list[str]:
-    if "stats" not in column:
-        return []
-    stats = column["stats"]
-    return [_number(stats["min"]), _number(stats["max"]), f"{stats['nans']:,}"]
+def _last_cells(column: dict[str, Any], notes: list[str]) -> list[str]:
+    """The statistics, if they were taken, and the notes with what stands out among those."""
+    if not (stats := column.get("stats")):
+        return [", ".join(notes)]
+    found = [f"{stats['infinities']:,} infinite"] if stats["infinities"] else []
+    if stats["constant"]:
+        found.append("constant")
+    elif constant := stats["constant_elements"]:
+        found.append(f"{constant:,} of {math.prod(filter(None, column['shape'])):,} elements constant")
+    return [_number(stats["min"]), _number(stats["max"]), f"{stats['nans']:,}", ", ".join(notes + found)]
 
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-
-
-def _findings(column: dict[str, Any]) -> list[str]:
-    if "stats" not in column:
-        return []
-    stats = column["stats"]
-    found = [f"{stats['infinities']:,} infinite"] if stats["infinities"] else []
-    if stats["constant"]:
-        found.append("constant")
-    elif stats["constant_elements"]:
-        found.append(
-            f"{stats['constant_elements']:,} of {math.prod(filter(None, column['shape'])):,} elements constant"
-        )
-    return found
 
 
 def _table(heads: list[str], rows: list[list[str]]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`sample="linear"`: the values between two samples, with care for those that lie on no straight line."""
 
+import math
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from rolloutstore.indices import Floats, Indices
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.rows import Array, LazyRows, row_bytes, taken, whole
+from rolloutstore.ingest.rows import Array, LazyRows, taken, whole
 
-_NARROW_BYTES = 2048  # a wider row is a scan or an embedding, and is blended as it is read
+_NARROW_ELEMENTS = 256  # a wider row is a scan or an embedding, and is blended as it is read
 _NORM_TOLERANCE = 2e-3  # a log may have only three decimals
 _TURNS = ((-np.pi, 2 * np.pi), (0, 2 * np.pi), (-180, 360), (0, 360))  # an angle's least value, and a full turn
 
@@ -22,12 +23,12 @@ def interpolated(columns: Mapping[str, Array], rows: Indices, shares: Floats, no
     `columns` are those of one stream, since a table has a column for each of a quaternion's four numbers.
     """
     following = np.minimum(rows + 1, min(map(len, columns.values())) - 1)
-    narrow = {key: array for key, array in columns.items() if row_bytes(array) <= _NARROW_BYTES}
+    narrow = {key: array for key, array in columns.items() if math.prod(array.shape[1:]) <= _NARROW_ELEMENTS}
     result = {key: _lazy_line(array, rows, following, shares) for key, array in columns.items() if key not in narrow}
     if not narrow:
         return result
     before, after = (_side_by_side(narrow, at) for at in (rows, following))
-    owners = [key for key, array in narrow.items() for _ in range(int(np.prod(array.shape[1:])))]
+    owners = [key for key, array in narrow.items() for _ in range(math.prod(array.shape[1:]))]
     with np.errstate(all="ignore"):
         values = _line(before, after, shares)
         for least, turn in _TURNS:

@@ -142,8 +142,11 @@ class Recipe:
             reopened += ["padding", "filled"]
         if options.boundaries != self.options.boundaries:
             reopened += ["axes", "padding", "filled", "marks", "every"]
+        if options.clock != self.options.clock:
+            reopened += ["clock"]
+        is_regrouped = ("folder" in options.boundary_words) != ("folder" in self.options.boundary_words)
         layouts = tuple(structs.replace(layout, **dict.fromkeys(reopened)) for layout in self.layouts)
-        return replace(self, options=options, layouts=layouts)
+        return replace(self, options=options, layouts=layouts, groups=() if is_regrouped else self.groups)
 
     def document(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.to_json().items() if value is not None}

@@ -74,20 +74,15 @@ class Viewer(socketserver.ThreadingTCPServer):
     def answer(self, route: str, query: Query) -> dict[str, Any]:
         if route in ("/api/store", "/api/status"):
             self._refresh()
-        try:
-            return self._answer(route, query)
-        except StaleStoreError:
-            self._refresh()
-        try:
-            return self._answer(route, query)
-        except StaleStoreError:
-            raise _ChangedError("The store changed while it was read. Ask again.") from None
-
-    def _answer(self, route: str, query: Query) -> dict[str, Any]:
-        answers = self._answers
-        if query.get("version", answers.version) != answers.version:
-            raise _ChangedError("The store has changed. Ask /api/store for its version.")
-        return _QUESTIONS[route](answers, query)
+        for _ in range(2):
+            answers = self._answers
+            if query.get("version", answers.version) != answers.version:
+                raise _ChangedError("The store has changed. Ask /api/store for its version.")
+            try:
+                return _QUESTIONS[route](answers, query)
+            except StaleStoreError:
+                self._refresh()
+        raise _ChangedError("The store changed while it was read. Ask again.")
 
     def _refresh(self) -> None:
         with self._refreshing:

@@ -21,10 +21,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
     snapshot = snapshot_of(store)
     manifest, lengths = snapshot.manifest, snapshot.lengths
     columns = {name: _row_format(column) | _storage(snapshot, name) for name, column in store.schema.items()}
-    values: dict[str, dict[str, Any]] = {
-        name: {"dtype": dtype_name(column.dtype), "shape": list(column.shape)}
-        for name, column in manifest.schema.values.items()
-    }
+    values = {name: _row_format(column) for name, column in manifest.schema.values.items()}
     if stats:
         for name, column in store.schema.items():
             view = snapshot.column(name)
@@ -48,12 +45,7 @@ def summarize(store: Store, *, stats: bool = False) -> dict[str, Any]:
 
 
 def _row_format(column: Column) -> dict[str, Any]:
-    return {
-        "dtype": dtype_name(column.dtype),
-        "shape": list(column.shape),
-        "history": column.history,
-        "final": column.final,
-    }
+    return {"dtype": dtype_name(column.dtype), "shape": list(column.shape)}
 
 
 def _storage(snapshot: Snapshot, name: str) -> dict[str, Any]:
@@ -62,6 +54,8 @@ def _storage(snapshot: Snapshot, name: str) -> dict[str, Any]:
     stored = sum(_stored_bytes(snapshot.schema, entry, name) for entry in entries)
     rows = int((snapshot.lengths[view.present] + extra_rows(view.column)).sum())
     return {
+        "history": view.column.history,
+        "final": view.column.final,
         "episodes": int(view.present.sum()),
         "bytes": stored,
         "raw_bytes": stored if view.column.in_array.is_text else rows * view.column.row_bytes,

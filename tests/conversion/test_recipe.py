@@ -142,3 +142,11 @@ def test_an_option_at_its_default_overrides_a_recipe(src, tmp_path, saved, passe
     if flags:
         CliRunner().invoke(main, ["convert", str(src), str(tmp_path / "out"), "--recipe", str(recipe), *flags])
         assert_holds(rs.open(tmp_path / "out"), truth)
+
+
+def test_clock_and_folder_override_the_recipe(src):
+    for name in ("leader", "follower"):
+        np.savez(src / f"{name}.npz", obs=np.ones((100, 2)), action=np.ones((100, 2)), time=np.arange(100) / 50)
+    assert [*map(len, convert(src, recipe='layout = [{clock = "none"}]', clock=10))] == [20, 20]
+    recipe = convert(src, dry_run=True, boundaries="file").recipe
+    assert "leader/obs" in convert(src, recipe=recipe, boundaries="folder").schema

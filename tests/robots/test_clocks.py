@@ -543,10 +543,17 @@ def test_sample_and_clock_take_the_name_that_rename_gives(src, convert):
 def test_episodes_of_different_rates_get_no_common_fps(src, convert):
     write(src / "0.h5", usual_times())
     store = converted(src)
-    write(src / "1.h5", usual_times(2, EPOCH + 60) | {"camera": ticks(10, 2, EPOCH + 60)})
-    assert "fps" not in convert("both").attrs and "10 to 30 steps a second" in convert(dry_run=True).left_out[-1]
+    write(src / "1.h5", usual_times(2, EPOCH + 60) | {"camera": ticks(60, 2, EPOCH + 60)})
+    assert "fps" not in convert("both").attrs and "30 to 60 steps a second" in convert(dry_run=True).left_out[-1]
     assert convert("even", clock=30).attrs["fps"] == 30
     with pytest.raises(rs.SourceError, match="the store's `fps` is 30"):
         converted(src)
     store.set_attrs(fps=None)
     assert len(converted(src)) == 2
+
+
+def test_wide_rows_are_interpolated(src):
+    log = ticks(15, 3, EPOCH)
+    write(src / "a.h5", usual_times(), scan=(log, {"ranges": np.outer(log - EPOCH, np.ones(360))}))
+    episode = converted(src, sample={"scan": "linear"})[0]
+    assert np.allclose(episode["scan/ranges"][:], episode["time"][:][:, None] - EPOCH, 0, 1e-5)
