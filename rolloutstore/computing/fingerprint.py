@@ -58,11 +58,8 @@ class _Digest:
             self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
             return value.dtype.str, value.shape
         if torch and isinstance(value, torch.Tensor):
-            return (
-                str(value.dtype),
-                tuple(value.shape),
-                value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy(),
-            )
+            raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            return str(value.dtype), tuple(value.shape), raw
         if torch and isinstance(value, torch.nn.Module):  # it always runs in eval mode
             return type(value), {name: item for name, item in vars(value).items() if name != "training"}
         return _parts_of_code(value) or _state(value)
@@ -121,6 +118,6 @@ def _is_library(module: ModuleType | None) -> bool:
 @cache
 def _is_installed(file: str) -> bool:
     path = Path(file)
-    homes = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]]
+    homes = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
     is_in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_in_packages or file.startswith("<frozen") or any(map(path.is_relative_to, homes))

@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rolloutstore.errors import ArgumentError, SourceError
 from rolloutstore.format.schema import ELEMENT_NAMES, MAX_AXES, MAX_ROW_BYTES
+from rolloutstore.ingest.names import TIME
 from rolloutstore.ingest.pictures import with_pictures_changed
 from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
@@ -72,6 +73,7 @@ class Survey:
     layouts: dict[str, Layout]  # by the structure of their files, for the files that a later run finds
     parts: list[SurveyedPart] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    step_rates: set[float] = field(default_factory=set)  # of the parts whose streams were put on one clock
 
 
 class Earlier(NamedTuple):
@@ -92,22 +94,24 @@ def survey(listing: Listing, parts: list[Part], earlier: Earlier, workers: Worke
     layouts = {name: recipe.layout_of(name) for name in earlier.parts}
     shared: dict[Any, Any] = {}  # equal findings are kept once, however many files there are
     with (
-        workers.results(_survey_parts, [(source, found.layouts, batch) for batch in workers.batches(jobs)]) as results,
+        workers.results(partial(_survey_part, source, found.layouts), jobs, batched=True) as results,
         progress_bar("Looking", len(jobs), "file", progress) as bar,
     ):
-        for surveyed in (surveyed for batch in results for surveyed in batch):
+        for surveyed in results:
             surveyed.episodes = tuple(shared.setdefault(shapes, shapes) for shapes in surveyed.episodes)
             layouts[surveyed.part.name] = surveyed.layout = shared.setdefault(repr(surveyed.layout), surveyed.layout)
             surveyed.problem = surveyed.problem or _other_names(surveyed, found)
-            found.notes.add(surveyed.notes or Notes(), surveyed.part.name)
-            surveyed.notes = None
+            notes, surveyed.notes = surveyed.notes or Notes(), None
+            found.notes.add(notes, surveyed.part.name)
             if surveyed.problem:
                 found.problems.append(surveyed.problem)
             else:
                 found.parts.append(surveyed)
+                if (steps := notes.streams.get(TIME)) and steps.seconds:
+                    found.step_rates.add(steps.rate)
             bar.update()
     found.source = replace(source, recipe=recipe.with_layouts(layouts))
-    if found.parts and not any(not problem.is_damage for problem in found.problems):
+    if found.parts and all(problem.is_damage for problem in found.problems):
         _check_whole_source(listing, found, earlier)
     return found
 
@@ -149,11 +153,7 @@ def _check_whole_source(listing: Listing, found: Survey, earlier: Earlier) -> No
             raise ArgumentError(f"The recipe cuts episodes by {min(missing)!r}, which no file has to cut by.")
 
 
-def _survey_parts(source: Source, known: Mapping[str, Layout], jobs: list[tuple[Part, Layout]]) -> list[SurveyedPart]:
-    return [_survey_part(source, part, given, known) for part, given in jobs]
-
-
-def _survey_part(source: Source, part: Part, given: Layout, known: Mapping[str, Layout]) -> SurveyedPart:
+def _survey_part(source: Source, known: Mapping[str, Layout], part: Part, given: Layout) -> SurveyedPart:
     try:
         fingerprint = source.fingerprint(part)
         episodes, layout, notes, digests = reader().examine(source, part, given, known)
