@@ -1,13 +1,16 @@
 """Holds the episodes against the evidence that did not make them, and makes sure that no episode data is left over."""
 
 import hashlib
+import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutstore.ingest.names import head_of, under
 from rolloutstore.ingest.options import Options, layout_option, option
@@ -32,15 +35,17 @@ from .guess.marks import (
     named_columns,
 )
 from .guess.times import YEAR_2000
-from .read.axes import is_used
-from .read.cameras import step_numbers
+from .read.axes import is_new, is_used
+from .read.cameras import step_numbers, stride_of
 from .read.cuts import ENOUGH_BLANK_ROWS, JUMPS, LISTS, Cuts, cuts_by, inner, rows_before_blanks
 from .read.groups import CHUNK
 from .read.motion import NARROW_BYTES, SAMPLE_ROWS, TIME_NAME, Motion, all_jumps
 from .read.part import Loaded
+from .read.reading import Reading
 from .read.table import Table
 
 _DIGEST_ROW_BYTES = 256
+_LATER = re.compile(r"(?i)next|after|prev|target|goal|pred|flow")  # such frames are of another step on purpose
 
 
 class Rest(NamedTuple):
@@ -94,15 +99,22 @@ class _Joined:
         )
 
 
-def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: Layout, options: Options) -> None:
+def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: Layout, reading: Reading) -> None:
     """Raises if the data contradicts its cuts, unless the user has said where to cut.
 
     Weak signs count for nothing if the `given` layout has marks, or if a name or a camera speaks for one episode.
     """
     episodes, marks = [episode for episode in episodes if episode.length], layout.marks or {}
-    if options.says_where_to_cut or episodes[0].is_on_one_clock:
+    options = reading.options
+    if episodes[0].is_on_one_clock:
+        return
+    if given.frame_numbers is None and layout.frame_numbers in (None, NONE) and len(layout.times or ()) < 2:
+        _check_cameras_start_alike(loaded, options)
+    if options.says_where_to_cut:
         return
     part = _Joined(episodes, layout, options)
+    for label, keys in reading.step_keys:
+        _check_no_key_is_missing(part, label, keys)
     if part.table.steps != part.steps:
         return
     _check_next_observations(part)
@@ -110,6 +122,8 @@ def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: 
     found = {key: own for key, own in found.items() if len(own.cuts) and key not in marks}
     _check_marks_that_agree(part, found)
     _check_flags_are_ends(part)
+    if layout.padding == NONE and given.padding is None:
+        _check_repeated_tails(part)
     if given.marks is not None:
         return
     if layout.every and not given.every and part.motion.verdict(part.bounds) is False:  # as it does in others
@@ -133,6 +147,69 @@ def audit(episodes: list[SourceEpisode], loaded: Loaded, layout: Layout, given: 
     _check_lanes_are_not_cut(part)
     _check_unnamed_lanes(part)
     _check_blank_tails(part)
+
+
+def _check_cameras_start_alike(loaded: Loaded, options: Options) -> None:
+    """Frames are paired by their order. Cameras that name their files alike count alike, unless one lost frames."""
+    firsts: dict[tuple[object, ...], tuple[str, list[int]]] = {}
+    for member in loaded.members:
+        is_camera = member.media and words.CAMERA.fullmatch(member.name) and not _LATER.search(member.name)
+        for item, files in member.files.items() if is_camera and not options.drops(member.name) else ():
+            if len(files) < 3 or (numbers := step_numbers(files)) is None or stride_of(numbers) != 1:
+                continue
+            spelling = re.sub(r"\d", "#", posixpath.basename(files[0]).replace(posixpath.basename(member.name), ""))
+            name, theirs = firsts.setdefault((item, spelling), (files[0], numbers))
+            starts = sorted((numbers[0], theirs[0]))
+            # A camera's own counter starts anywhere, and `trim` says which ends meet if the counts differ.
+            is_shifted = starts[0] <= 1 and 0 < starts[1] - starts[0] <= len(numbers) / 2
+            if is_shifted and not (options.trim and len(numbers) != len(theirs)):
+                raise UnsettledError(
+                    f"one camera begins with {name} and another with {files[0]}, so their frames may be of different "
+                    f"steps. If frames are lost, remove those that only one camera has, or use "
+                    f"{option('drop', member.name)}. To pair them in order, use {key_option('frame_numbers', NONE)}."
+                )
+
+
+def _check_no_key_is_missing(part: _Joined, label: str, keys: list[str]) -> None:
+    """Among keys such as `step_7`, a number may be left out only between episodes."""
+    numbers = step_numbers(keys) or []
+    stride = stride_of(numbers) or 0
+    holes = np.flatnonzero(np.diff(numbers) != stride) + 1
+    if not len(holes) or stride < 1 or (stride > 1 and part.layout.times):  # keys may be times, which show their gaps
+        return
+    ends = np.cumsum([0, *(own.length for own in part.episodes if not label or under(own.label, label))])
+    if len(keys) - ends[-1] in (0, 1) and len(holes := np.setdiff1d(holes, ends)):
+        raise UnsettledError(
+            f"a step seems to be missing between the keys {keys[holes[0] - 1]!r} and {keys[holes[0]]!r}"
+            f"{f' of episode {label}' if label else ''}. If none is, use {part.boundaries()}."
+        )
+
+
+def _check_repeated_tails(part: _Joined) -> None:
+    """Stacked episodes may be padded with copies of their last row."""
+    states, arrays = part.motion.states, part.table.arrays
+    for start, stop in pairwise(part.bounds[part.bounds <= len(states)].tolist()):
+        last = start + int(is_new(states[start:stop]).sum()) - 1
+        if stop - last <= ENOUGH_BLANK_ROWS or not _stops_dead(states[start : last + 1]):
+            continue
+        acts = all(array[last : last + 1].any() for array in part.table.numeric("action").values())
+        if acts and not any(is_new(span(array, last, stop))[1:].any() for array in arrays.values()):
+            raise UnsettledError(
+                f"{part.place(last)} is repeated {stop - last - 1:,} times, like padding. To leave such copies out, "
+                f"use {key_option('padding', 'repeats')}. If they are steps, use {key_option('padding', NONE)}."
+            )
+
+
+def _stops_dead(states: NDArray[np.float64]) -> bool:
+    """Whether several numbers are in full motion up to the last row.
+
+    What really comes to rest slows down first, or ends with a speed of zero, or follows a script of straight lines.
+    """
+    moves = np.abs(np.diff(states, axis=0))
+    if len(moves) < ENOUGH_BLANK_ROWS or (moving := moves.all(axis=0)).sum() < 3 or not states[-1, moving].all():
+        return False
+    moves = moves[:, moving] / np.median(moves[:, moving], axis=0)
+    return bool(np.median(moves[-1]) > 0.5 and np.median(np.abs(np.diff(moves, axis=0))) > 0.01)
 
 
 def _check_cuts_are_at_jumps(part: _Joined) -> None:

@@ -168,7 +168,9 @@ def examine(source: Source, part: Part, given: Layout, known: Mapping[str, Layou
         loaded = _load(part, spelled, loading)
         if (shared := known.get(structure_of(loaded))) is not None:
             with suppress(SourceError):
-                return _audited(loaded, with_spelling_of(shared, spelled), given, loading)
+                examined = _audited(loaded, with_spelling_of(shared, spelled), given, loading)
+                if not _has_other_units(loaded, examined, loading):
+                    return examined
         try:
             return _audited(loaded, guess_layout([loaded], loading.fresh()), given, loading)
         except SourceError as error:
@@ -177,12 +179,21 @@ def examine(source: Source, part: Part, given: Layout, known: Mapping[str, Layou
             raise
 
 
+def _has_other_units(loaded: Loaded, examined: Examined, loading: Reading) -> bool:
+    """Whether the other parts' units of time give a stream an odd rate, and the part alone suggests others."""
+    rates = [facts.rate for facts in examined.notes.streams.values() if facts.seconds]
+    if not (units := examined.layout.times) or all(0.15 < rate < 2000 for rate in rates):
+        return False
+    own = guess_layout([loaded], loading.fresh()).times or {}
+    return any(own.get(key, unit) != unit for key, unit in units.items())
+
+
 def _audited(loaded: Loaded, layout: Layout, given: Layout, loading: Reading) -> Examined:
     reading, options = loading.fresh(), loading.options
     reading.notes.add(loading.notes, "")
     episodes = episodes_of(loaded, layout, reading)
     if loaded.stated is None or loading.source.read:
-        audit(episodes, loaded, layout, given, options)
+        audit(episodes, loaded, layout, given, reading)
     for line in describe(layout, given):
         reading.notes.guess(line)
     played = [episode for episode in episodes if episode.length and not episode.is_exact]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from rolloutstore.errors import SourceError, missing_extra
 from rolloutstore.ingest.limits import ITEM_BYTES, STREAMED_RATIO, Budget, check_decoded_size, check_depth
+from rolloutstore.ingest.names import name_pattern
 from rolloutstore.ingest.protocol import Attribute, Unstorable
 from rolloutstore.ingest.rows import LazyRows, by_chunks, from_file, row_bytes, whole
 
@@ -19,7 +21,13 @@ from .streams import read_at
 _COLOUR_ORDER = re.compile(r"(rgb|bgr)a?(8|24)?", re.IGNORECASE)
 
 
-def read(path: Path) -> dict[str, Any]:
+class Content(dict[str, Any]):
+    """A file's tree. It has no place for the attributes of datasets, so it names them for the report."""
+
+    unstored: Sequence[str] = ()
+
+
+def read(path: Path) -> Content:
     try:
         import h5py
     except ImportError as error:
@@ -28,7 +36,10 @@ def read(path: Path) -> dict[str, Any]:
         import hdf5plugin  # noqa: F401  (registers Blosc, LZ4 and Zstandard)
 
     file = h5py.File(path, "r")  # closed when the last of its arrays goes
-    return _Walk(h5py, path, file).group(file, 0, False)
+    walk = _Walk(h5py, path, file)
+    content = Content(walk.group(file, 0, False))
+    content.unstored = list(walk.unstored)
+    return content
 
 
 def _says_bgr(attrs: Any, inherited: bool) -> bool:
@@ -42,6 +53,7 @@ class _Walk:
     def __init__(self, h5py: Any, path: Path, file: Any) -> None:
         self._h5py, self._path, self._file = h5py, path, file
         self._budget, self._visits = Budget(path.stat().st_size, STREAMED_RATIO), 0
+        self.unstored: dict[str, None] = {}
 
     def group(self, node: Any, depth: int, is_bgr: bool) -> dict[str, Any]:
         check_depth(depth)
@@ -62,6 +74,8 @@ class _Walk:
                 tree[name] = self.group(child, depth + 1, is_bgr)
             elif isinstance(child, self._h5py.Dataset):
                 tree[name] = rows = self._dataset(child)
+                for key in child.attrs:
+                    self.unstored[f"the attribute {key!r} of {name_pattern(child.name[1:])!r}"] = None
                 if isinstance(rows, LazyRows) and rows.dtype.kind in "uSV":
                     rows.is_bgr = _says_bgr(child.attrs, is_bgr)
         for name, value in attrs.items():

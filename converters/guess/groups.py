@@ -12,8 +12,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from rolloutstore.errors import MissingExtraError, SourceError
 from rolloutstore.ingest.align import is_near
+from rolloutstore.ingest.clocks import Times
 from rolloutstore.ingest.names import numbers_in
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import Part, SourceEpisode, UnsettledError
@@ -246,8 +249,9 @@ class _Team:
         has_its_rows = rows - sum(lengths) in (0, len(lengths)) or is_near(rows, leader_rows)
         if series.media:
             has_file_of_times = any(own.has_only_times and is_near(rows, own.facts.rows) for own in self.members)
-            is_stream = has_file_of_times or (first.times is not None and self._has_times_for(first))
             has_observations = any("obs" in member.roles or member.media for member in self.members)
+            is_stream = has_file_of_times or (first.times is not None and self._has_times_for(first))
+            is_stream = is_stream or self._lasts_as_long_as(first.facts.times, has_observations)
             may_be_plots = series.media == "still" and rows <= FEW_ROWS and has_observations
             is_its_own = is_stream or is_near(rows, sum(lengths)) or (len(lengths) < 2 and not may_be_plots)
         else:
@@ -265,6 +269,14 @@ class _Team:
         """Whether a table with times is one more stream of the group's only part."""
         times = [member.times for member in self.members if member.times is not None]
         return len(self._lengths()) < 2 or any(run_together([own, series.times]) for own in times)
+
+    def _lasts_as_long_as(self, video: Times | None, has_observations: bool) -> bool:
+        """Whether a video with these times of its own shows all the episodes of the group's only part."""
+        if video is None or (log := self.leader.times) is None:
+            return False
+        slack, options = np.ptp(video) / 10, self.leader.look.source.options
+        is_wanted = options.trim or (options.clock and not has_observations)  # even if the two count from other starts
+        return bool((is_wanted or abs(log[0] - video[0]) < slack) and abs(np.ptp(log) - np.ptp(video)) < slack)
 
     def _join_by_ids(self, series: Series) -> bool:
         """Files that are numbered as the episodes inside the leader's files are, and not as those files."""

@@ -17,7 +17,7 @@ from rolloutstore.ingest.protocol import Attribute, UnsettledError
 from rolloutstore.ingest.recipe import Holds, Layout
 from rolloutstore.ingest.rows import ARRAYS, span, whole
 
-from ..read.axes import is_flag
+from ..read.axes import are_whole_numbers, is_flag
 from ..read.cuts import continues
 from ..read.nesting import ALIKE, EPISODE_WORD, FIELD, inside, key_series, regrouped, unwrapped, with_episode_groups
 from ..read.values import MAX_TUPLE, Ragged, Values, is_tuple, plain, shape_of
@@ -375,6 +375,12 @@ def guess_fields(values: Values, options: Options) -> dict[str, str] | None:
     give("obs", _observations(values, free))
     obs = next((field for field, role in (told | names).items() if role == "obs"), None)
     give("next_obs", _next_observations(values, obs, free) if obs else None)
+    if told.keys().isdisjoint(fields) and len(free) > 1 and _may_have_reward_first(values, free):
+        raise UnsettledError(
+            f"its tuples have a number before a vector, and no reward after them. "
+            f"If the number is the reward, use {option('rename', (free[0], 'reward'))}. "
+            f"If it is the action, use {option('rename', (free[0], 'action'))}."
+        )
     give("action", next(iter(free), None))
     scalars = {field: own for field in free if (own := _scalars(values.get(field))) is not None}
     numeric = [field for field, own in scalars.items() if own.dtype.kind != "b"]
@@ -382,12 +388,37 @@ def guess_fields(values: Values, options: Options) -> dict[str, str] | None:
     if len(graded) > 1 and "reward" not in told.values():
         ways = " or ".join(option("rename", (field, "reward")) for field in graded)
         raise UnsettledError(f"its tuples have several numbers that could be the reward. Say which, with {ways}.")
+    # Of two fields of zeros and ones, the end flag is the one that agrees with the next observations.
+    after = next((field for field, role in (told | names).items() if role == "next_obs"), "")
+    if len(numeric) > 1 and _shows_the_ends(values.get(obs or ""), values.get(after), *map(scalars.get, numeric[:2])):
+        numeric.pop(0)
     give("reward", next(iter(graded + numeric), None))
     # A flag that is mostly set is a mask (1 - done), not an end.
     flags = [f for f in free if f in scalars and is_flag(own := scalars[f]) and np.nansum(own) <= max(1, len(own) / 2)]
     for role, field in zip(("terminated", "truncated") if len(flags) > 1 else ("done",), flags, strict=False):
         give(role, field)
     return names if fields else None
+
+
+def _may_have_reward_first(values: Values, free: list[str]) -> bool:
+    """As in (s, r, a): a float, then a vector of floats, and then no number but flags."""
+    first, second, *rest = (values.get(field) for field in free)
+    if not isinstance(first, ARRAYS) or first.ndim != 1 or first.dtype.kind != "f":
+        return False  # a continuous action is an array, even if it has one number
+    numbers = whole(first)
+    if are_whole_numbers(numbers) and numbers.min() >= 0 and 5 * np.count_nonzero(np.diff(numbers)) > len(numbers):
+        return False  # a discrete action
+    is_vector = isinstance(second, ARRAYS) and second.ndim == 2 and second.shape[1] > 1 and second.dtype.kind == "f"
+    return is_vector and all(own is None or own.dtype.kind == "b" for own in map(_scalars, rest))
+
+
+def _shows_the_ends(obs: Any, after: Any, flag: Any, other: Any) -> bool:
+    """Whether `flag` is set exactly where the observations break off, and `other` seldom, and not at all of those."""
+    if not (isinstance(obs, ARRAYS) and _runs_on(obs, after) and len(obs) == len(flag) == len(other) and is_flag(flag)):
+        return False
+    goes_on = continues(obs, after)
+    is_exact = (goes_on == (flag[:-1] == 0)).all()
+    return bool(is_exact and not other[flag == 1].all() and 0 < other[:-1][goes_on].mean() < 0.5)
 
 
 def _observations(values: Values, free: list[str]) -> str | None:

@@ -74,6 +74,7 @@ class Facts(NamedTuple):
     table: Table | None = None
     is_bare: bool = False  # it is one array without a name
     is_text: bool = False
+    times: Times | None = None  # a video's own
 
     @property
     def is_complete(self) -> bool:
@@ -102,7 +103,8 @@ class Looker:
             frames = pictures.frame_rows([path])
             return Facts("still", (frames.shape[1:], frames.dtype))
         if kind:
-            return Facts("clip", kind, len(pictures.gif_rows(path, None) if kind == "gif" else read_video(path).frames))
+            frames = pictures.gif_rows(path, None) if kind == "gif" else read_video(path).frames
+            return Facts("clip", kind, len(frames), times=frames.times)
         container = containers.container_of(path)
         if container is None:
             return Facts("unknown")

@@ -1,13 +1,14 @@
 """Tells the series whose files are single steps from those whose files have many steps each."""
 
 import re
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
 from rolloutstore.ingest.clocks import Times, period_of
 
 from ..read.groups import ANY, STEP, STEP_NAME, Key
+from ..read.streams import numbers_of_names
 from .series import FEW_ROWS, MOST_CAMERAS, Series, is_one_picture
 from .times import YEAR_2000, times_in
 
@@ -48,7 +49,9 @@ def _step_slots(series: Series) -> list[int]:
             numbers.pop()  # as in 0012_1.png, it numbers the cameras
     slots = numbers[-1:]
     for slot in reversed(numbers[:-1]):
-        if not may_be_part_of_step(slot) or _starts_again(series, slots[0]):
+        if not may_be_part_of_step(slot):
+            break
+        if _starts_again(series, slots[0]) and not (len(slots) == 1 and _has_times_that_run_on(series)):
             break
         slots.insert(0, slot)
     return slots
@@ -63,12 +66,20 @@ def _label_slots(series: Series, steps: list[int]) -> list[int]:
 
 
 def _starts_again(series: Series, slot: int) -> bool:
-    """Whether a number counts from the same start under each value of the slots before it. Milliseconds do not."""
+    """Whether a number has the same start under each value of the slots before it. Milliseconds seldom do."""
     firsts: dict[Key, float] = {}
     for own in series.files:
         firsts[own[:slot]] = min(firsts.get(own[:slot], float("inf")), float(own[slot]))
     starts = set(firsts.values())
     return (starts <= {0, 1} or len(starts) == 1) and len(series.files) > 1.5 * len(firsts)
+
+
+def _has_times_that_run_on(series: Series) -> bool:
+    """Whether its first names are times since 1970 that mostly pass from one second to the next without a pause."""
+    times = numbers_of_names(list(islice(series.files.values(), 4096)))
+    if times is None or times.min() < YEAR_2000:
+        return False
+    return bool(2 * np.count_nonzero(np.diff(np.sort(times)) >= 1) < len(np.unique(np.floor(times))) - 1)
 
 
 def _has_a_file_for_each_step(series: Series, all_slots: dict[Series, list[int]], others: list[Series]) -> bool:

@@ -44,6 +44,15 @@ def is_used(array: Array, filler: float | None = 0) -> NDArray[np.bool_]:
     return np.concatenate([np.zeros(0, bool), *found])
 
 
+def is_new(array: Array) -> NDArray[np.bool_]:
+    """For each row, whether it differs from the row before. The first does."""
+    found, later = [np.ones(min(1, len(array)), bool)], span(array, 1, len(array))
+    for block in blocks(later):
+        a, b = later[block], array[block]
+        found.append(((a != b) & ((a == a) | (b == b))).reshape(len(a), -1).any(axis=1))
+    return np.concatenate(found)
+
+
 def split_by_axes(episode: SourceEpisode, layout: Layout, reading: Reading) -> list[SourceEpisode]:
     """Tables whose first axis is time."""
     tables = _turned(episode, layout, reading)
@@ -124,7 +133,7 @@ def _rows_of_stack(stack: "Stack", padding: str, reading: Reading) -> tuple[list
     check_episode_count(stack.count)
     spans = stack.spans(padding)
     if (np.diff(spans) < stack.steps).any():
-        what = {"after_flags": "after each end flag", "nan": "of NaN", "zeros": "of zeros"}
+        what = {"after_flags": "after each end flag", "nan": "of NaN", "zeros": "of zeros", "repeats": "that repeat"}
         reading.notes.leave_out(f"the rows {what.get(padding, f'outside {padding!r}')}", "they are padding")
     arrays = {key: read_ahead(array) for key, array in stack.arrays.items() if key != padding}
     rows = [
@@ -192,6 +201,11 @@ class Stack:
             return self._extent(np.cumsum(self.ends, axis=1) - self.ends == 0)
         if padding in ("nan", "zeros"):
             return self._extent(self._used_steps(np.nan if padding == "nan" else 0))
+        if padding == "repeats":
+            used = np.zeros((self.count, self.steps), bool)
+            for array in map(read_ahead, self.data):
+                used |= [is_new(item(array, index))[-self.steps :] for index in range(self.count)]
+            return self._extent(used | (np.arange(self.steps) == 0))
         if padding in (NONE, "after_flags"):
             return self._extent(np.ones((self.count, 1), bool))
         if (stated := self.stated_spans(padding)) is None:

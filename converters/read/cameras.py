@@ -77,15 +77,22 @@ def step_numbers(paths: Sequence[Path | str]) -> list[int] | None:
     return varying[0] if varying else [row[-1] for row in rows]
 
 
-def check_no_hole(paths: Sequence[Path], what: str) -> None:
-    """Numbers that mostly rise by one stride must always do so. Times seldom do, so they pass."""
-    numbers = step_numbers(paths) or []
+def stride_of(numbers: Sequence[int]) -> int | None:
+    """By how much most of these numbers rise, if they count steps. Times seldom rise so evenly."""
     if min(numbers, default=0) > 9e8:
-        return  # times since 1970, however even they are
+        return None  # times since 1970, however even they are
     gaps = [after - before for before, after in pairwise(numbers)]
     stride = min(gaps, default=1)
-    if stride and (gaps.count(stride) * 2 < len(gaps) or any(gap % stride for gap in gaps)):
+    is_uneven = stride and (gaps.count(stride) * 2 < len(gaps) or any(gap % stride for gap in gaps))
+    return None if is_uneven else stride
+
+
+def check_no_hole(paths: Sequence[Path], what: str) -> None:
+    """Numbers that mostly rise by one stride must always do so."""
+    numbers = step_numbers(paths) or []
+    if (stride := stride_of(numbers)) is None:
         return
+    gaps = [after - before for before, after in pairwise(numbers)]
     for (before, after), number, gap in zip(pairwise(paths), numbers, gaps, strict=False):
         with blaming(before.parent):
             if gap == 0:

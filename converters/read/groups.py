@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.names import natural_key, numbers_in, writable
 from rolloutstore.ingest.protocol import Part
@@ -96,6 +98,21 @@ def unmatched(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
     return sorted(set(ours) ^ set(theirs), key=natural_key) if is_mostly_equal else []
 
 
+def with_padded_fractions(times: Sequence[str]) -> Sequence[str]:
+    """`12.80` gives `12.080` if the digits after the point count milliseconds or the like, and lack their zeros.
+
+    A float has no zero at its end, so such a zero shows it. So do gaps that are far more even when they are read so.
+    """
+    halves = [text.partition(".")[::2] for text in times]
+    widths = {len(fraction) for _, fraction in halves}
+    if len(widths) < 2 or 0 in widths or any(re.match(r"0\d", fraction) for _, fraction in halves):
+        return times
+    padded = [f"{seconds}.{fraction.zfill(max(widths))}" for seconds, fraction in halves]
+    ours, theirs = (np.diff(np.sort(np.array(own, float))).std() for own in (padded, times))
+    has_last_zero = any(re.fullmatch(r"\d+0", fraction) for _, fraction in halves)
+    return padded if has_last_zero or (len(times) >= 8 and 3 * ours < theirs) else times
+
+
 @lru_cache(maxsize=4096)
 def _pattern(template: str) -> re.Pattern[str]:
     texts = PLACEHOLDER.split(template)
@@ -117,17 +134,19 @@ def sort_files(groups: Iterable[Group], names: Iterable[str]) -> tuple[dict[str,
 
 def _by_key(template: str, names: list[str]) -> dict[Key, dict[str, tuple[str, ...]]]:
     """For each key and item, the files in their order."""
-    slots, found = PLACEHOLDER.findall(template), defaultdict[tuple[Key, str], list[tuple[object, str]]](list)
+    slots, found = PLACEHOLDER.findall(template), defaultdict[tuple[Key, str], list[tuple[str, ...]]](list)
     for name in names:
         match = _pattern(template).fullmatch(writable(name))
         values = list(zip(slots, match.groups() if match else (), strict=True))
         key = tuple(normalised(value) for slot, value in values if slot in (EPISODE, NAME))
         item = "_".join(normalised(value) for slot, value in values if slot == ITEM)
-        order = [float(value) if "." in value else int(value) for slot, value in values if slot in (STEP, CHUNK)]
-        found[key, item].append((natural_key(name) if STEP_NAME in slots else order, name))
+        found[key, item].append((name, *(value for slot, value in values if slot in (STEP, CHUNK))))
     by_key: dict[Key, dict[str, tuple[str, ...]]] = defaultdict(dict)
     for key, item in sorted(found, key=lambda pair: natural_key("/".join((*pair[0], pair[1])))):
-        files = by_key[key][item] = tuple(name for _, name in sorted(found[key, item]))
+        own, *numbers = zip(*found[key, item], strict=True)
+        order = [[float(text) if "." in text else int(text) for text in with_padded_fractions(n)] for n in numbers]
+        ranked = zip(map(natural_key, own), own, strict=True) if STEP_NAME in slots else zip(*order, own, strict=True)
+        files = by_key[key][item] = tuple(row[-1] for row in sorted(ranked))
         if len(files) > 1 and not {STEP, STEP_NAME, CHUNK} & set(slots):
             raise SourceError(f"{files[0]} and {files[1]} are the same episode of {template!r}. Remove one of them.")
     return by_key

@@ -14,6 +14,7 @@ from rolloutstore.ingest.names import CORE, head_of, name_pattern, natural_key, 
 from rolloutstore.ingest.protocol import Attribute, NotRolloutsError, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
 
+from .groups import with_padded_fractions
 from .reading import Reading
 from .streams import TIME_WORDS
 from .table import Table, counted_steps, share_out
@@ -129,9 +130,9 @@ class _Walk:
             own_label = f"{label}/{key}".lstrip("/") if are_several else label
             episodes += self.episodes(rest.pop(key), inside(place, key), own_label, is_whole)
         if not episodes:
-            values = self._values(node, place)
+            values = self._values(node, place, label)
             return [SourceEpisode(counted_steps(values, self.reading.options), values, label, is_whole=is_whole)]
-        beside = flatten(self._arranged(rest, place), self.reading)
+        beside = flatten(self._arranged(rest, place, label), self.reading)
         share_out(beside, episodes, self.reading, is_whole_file=not label)
         return episodes
 
@@ -158,8 +159,8 @@ class _Walk:
             check_episode_count(len(episodes))
         return episodes
 
-    def _values(self, node: Any, place: str) -> Values:
-        values = flatten(self._arranged(node, place), self.reading)
+    def _values(self, node: Any, place: str, label: str) -> Values:
+        values = flatten(self._arranged(node, place, label), self.reading)
         if "" in values:
             if isinstance(values[""], Unstorable) and not values[""].is_data:
                 raise NotRolloutsError(f"it cannot be read as episodes: {values[''].reason}.")
@@ -169,7 +170,7 @@ class _Walk:
             return dict(zip(keys, values.values(), strict=True))
         return with_field_names(_without_wrapper(values, self.reading), self.layout, self.reading)
 
-    def _arranged(self, node: Any, place: str) -> Any:
+    def _arranged(self, node: Any, place: str, label: str) -> Any:
         """With tuples as dicts of fields, and with the keys that number steps as lists."""
         check_depth(place.count("/"))
         node = unwrapped(node)
@@ -180,6 +181,8 @@ class _Walk:
         arranged = dict(node)
         for pattern, keys in key_series(node).items() if "steps" in self.layout.keys.values() else ():
             if self.layout.keys.get(inside(place, pattern)) == "steps":
+                keys = _in_order_of_time(keys) if pattern.count("#") == 2 and "#.#" in pattern else keys
+                self.reading.step_keys.append((label, keys))
                 steps = _as_fields([arranged.pop(key) for key in keys], "steps")
                 name = re.sub(r"[_\-. ]?#", "", pattern).strip("_-. ")
                 if not arranged and (not name or shape_of(steps)[-1] == "dict" or place):
@@ -189,8 +192,17 @@ class _Walk:
                 else:
                     arranged[unused(name or "steps", arranged)] = steps
         return {
-            key: self._arranged(child, inside(place, key)) if key in node else child for key, child in arranged.items()
+            key: self._arranged(child, inside(place, key), label) if key in node else child
+            for key, child in arranged.items()
         }
+
+
+def _in_order_of_time(keys: list[str]) -> list[str]:
+    """The natural order would put `0.5` before `0.25`."""
+    times = [match[0] for key in keys if (match := re.search(r"\d+\.\d+", key))]
+    if len(times) < len(keys):
+        return keys
+    return [key for _, key in sorted(zip(map(float, with_padded_fractions(times)), keys, strict=True))]
 
 
 def _as_fields(items: list[Any], holds: str | None) -> Any:

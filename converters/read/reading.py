@@ -14,7 +14,7 @@ from rolloutstore.ingest.rows import blaming
 from rolloutstore.ingest.source import Source, files_under
 
 from .. import containers
-from ..containers import text
+from ..containers import hdf5, text
 from ..containers.streams import check_file_present
 
 _T = TypeVar("_T")
@@ -33,6 +33,7 @@ class Reading:
         self.notes, self.budget = Notes(), Budget()
         self.attrs = self.notes.attrs
         self.accounted: set[Path] = set()  # files and folders of a named format that are in none of its parts
+        self.step_keys: list[tuple[str, list[str]]] = []  # each run of keys that number steps, with its episode's label
 
     def fresh(self) -> "Reading":
         """For another pass over the files that this one has loaded."""
@@ -58,8 +59,12 @@ class Reading:
             # An HDF5 file stays open while it is remembered, so only a few may be. The others are quick to open.
             is_large_hdf5 = container is containers.HDF5 and path.stat().st_size > 1 << 20
             if is_large_hdf5 or container in (containers.PICKLE, containers.MATLAB):
-                return self.remembered(path, os.getpid() if is_large_hdf5 else "", lambda: container.read(path))
-            return container.read(path)
+                content = self.remembered(path, os.getpid() if is_large_hdf5 else "", lambda: container.read(path))
+            else:
+                content = container.read(path)
+            for what in content.unstored if isinstance(content, hdf5.Content) else ():
+                self.notes.leave_out(what, "a column has no attributes")
+            return content
 
     def spelling_of(self, path: Path, given: Spelling) -> text.Guessed:
         with blaming(path):

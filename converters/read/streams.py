@@ -18,6 +18,7 @@ from rolloutstore.ingest.protocol import DROPPED, Origin, SourceEpisode, Stream,
 from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, mapped, span, whole
 
+from .groups import with_padded_fractions
 from .reading import Reading
 from .table import Table
 from .values import Ragged, as_rows, unused
@@ -38,6 +39,7 @@ UNIT_WORDS = {
 _WORDS_OF_TIMES = {*TIME_WORDS, *UNIT_WORDS, "header", "field", "nsecs", "nanosec"}
 IN_NAMES = "@names"  # ends the key, in `times`, of files that have their times in their names
 _DATE = re.compile(r"(20\d\d)\D?(\d\d)\D?(\d\d)\D{0,2}(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d{0,9})")
+_FRACTION = re.compile(r"(?P<start>.*(\d{10}|20\d\d(\D{0,2}\d\d){5}))[_\-](?P<part>\d+)(?P<end>\D*)")
 _FEW_ROWS = 16
 _LONGEST_DELAY = 1.0  # in seconds, from a stamp to the recorder, if both are on one clock
 
@@ -45,6 +47,7 @@ _LONGEST_DELAY = 1.0  # in seconds, from a stamp to the recorder, if both are on
 def numbers_of_names(files: Sequence[str]) -> Times | None:
     """What may be the times in the names of files: a date, or the number that rises most from the first to the last."""
     names = [name.rpartition("/")[2].rpartition(".")[0] for name in files]
+    names = _with_plain_fractions(names)
     dates = [found for name in names if (found := _DATE.search(name))]
     if len(dates) == len(names) and dates[0][0] != dates[-1][0]:
         texts = ["{}-{}-{}T{}:{}:{}.{:0<9}".format(*found.groups()) for found in dates]
@@ -59,6 +62,20 @@ def numbers_of_names(files: Sequence[str]) -> Times | None:
     rising = numbers[:, numbers[-1] > numbers[0]]
     is_count = (np.diff(rising, axis=0) == 1).mean(axis=0) > 0.5 if len(rising) > 1 else np.zeros(0, bool)
     return next(iter(sorted(rising.T[~is_count], key=lambda column: -column[-1])), None)
+
+
+def _with_plain_fractions(names: list[str]) -> list[str]:
+    """`1790000000.80` and `1790000000_80` give `1790000000.080`, if the last number counts the parts of a second."""
+    pieces = [re.split(r"(\d+\.\d+)", name) for name in names]
+    if {len(own) for own in pieces} == {3}:
+        padded = with_padded_fractions([own[1] for own in pieces])
+        return [start + time + end for (start, _, end), time in zip(pieces, padded, strict=True)]
+    found = [match for name in names if (match := _FRACTION.fullmatch(name))]
+    parts = [int(match["part"]) for match in found]
+    width = max((len(match["part"]) for match in found), default=0)
+    if len(found) < len(names) or width not in (3, 6, 9) or parts == sorted(parts) or 2 * max(parts) < 10**width:
+        return names
+    return [f"{match['start']}.{match['part'].zfill(width)}{match['end']}" for match in found]
 
 
 def _parsed_dates(texts: Any) -> Times | None:

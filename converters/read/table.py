@@ -20,7 +20,9 @@ from rolloutstore.ingest.names import (
     follows_action,
     head_of,
     under,
+    usual_role,
     with_head,
+    words_in,
 )
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.protocol import DROPPED, Attribute, NotRolloutsError, SourceEpisode, Unstorable
@@ -43,6 +45,7 @@ from .values import Ragged, Values, WithGaps, as_rows, described, flatten, shape
 _BOOKKEEPING = ("meta/", "metadata/", "next/", "next.", "collector/")
 _OTHER_FLAGS = dict.fromkeys(("isterminal", "isdone", "isterminated"), "terminated")
 _OTHER_FLAGS |= dict.fromkeys(("istruncated", "infos/timelimittruncated", "info/timelimittruncated"), "truncated")
+_SETTINGS = {"low", "high", "min", "max", "mean", "std", "var", "scale", "bias", "names", "bounds", "limits"}
 _MAX_SHARED_BYTES, _MAX_ATTRIBUTE_ITEMS = 1 << 16, 1024
 
 
@@ -186,7 +189,7 @@ def share_out(values: Values, episodes: list[SourceEpisode], reading: Reading, *
         elif rows in (steps, steps + count) or (rows != count and (is_timed or is_near(rows, steps))):
             is_left_out = table.is_dropped(key) and rows not in (steps, steps + count)
             shares = [{key: DROPPED}] * count if is_left_out else _own_rows(key, value, episodes, reading)
-        elif len(value) == count:
+        elif len(value) == count and not _is_setting(key, value, table, episodes):
             ahead = read_ahead(value)
             shares = [{key: Attribute(item(ahead, index))} for index in range(count)]
         else:
@@ -194,6 +197,15 @@ def share_out(values: Values, episodes: list[SourceEpisode], reading: Reading, *
         for episode, share in zip(episodes, shares, strict=True):
             for name, own in share.items():
                 episode.values[unused(name, episode.values)] = own
+
+
+def _is_setting(key: str, array: Array, table: Table, episodes: list[SourceEpisode]) -> bool:
+    """Whether it is named and shaped like `action_low`, which has a number for each of an action's."""
+    words = words_in(key)
+    if len(episodes) < 2 or words.isdisjoint(_SETTINGS):
+        return False
+    columns = Table(episodes[0].values | table.values, table.options).numeric(*filter(None, map(usual_role, words)))
+    return any(column.shape[1:] == array.shape for column in columns.values())
 
 
 def _own_rows(key: str, array: Array, episodes: list[SourceEpisode], reading: Reading) -> list[Values]:

@@ -2,6 +2,7 @@
 
 import json
 
+import h5py
 import numpy as np
 import pytest
 from conversion.sources import (
@@ -21,6 +22,7 @@ from conversion.sources import (
     walk,
     with_flag,
 )
+from recording_data import write_video
 
 import rolloutstore as rs
 
@@ -251,3 +253,191 @@ def test_an_episode_that_lost_its_frames_does_not_get_another_s(src):
     for number in (0, 1, 3, 4, 5):
         save_frames(src / f"video/demo_{number}", pictures(np.random.default_rng(number), 20))
     refusal(src, "demo_2", "'image'")
+
+
+def save_cameras(src, *cameras):
+    """Each camera is a pattern of names, its first number and its count. A frame shows its number."""
+    np.savez(made(src / "ep0/data.npz"), action=walk(20, 2, 0))
+    for name, first, count in cameras:
+        save_frames(src / "ep0", shades(range(first, first + count)), name, first)
+
+
+def shades(numbers):
+    return np.array([np.full((8, 8, 3), number % 256, "u1") for number in numbers])
+
+
+@pytest.mark.parametrize("count", [20, 21])
+@pytest.mark.parametrize("names", [("cam1/{}.png", "cam2/{}.png"), ("{:04}_left.png", "{:04}_right.png")])
+def test_cameras_whose_numbers_are_shifted_are_refused(src, names, count):
+    save_cameras(src, (names[0], 0, count), (names[1], 1, 20))
+    refusal(src, names[0].format(0), names[1].format(1), 'frame_numbers = "none"')
+    assert len(convert(src, recipe='layout = [{frame_numbers = "none"}]')[0]) == 20
+
+
+@pytest.mark.parametrize(
+    "cameras",
+    [
+        [("cam1/{}.png", 1043, 20), ("cam2/{}.png", 1047, 20)],
+        [("cam1/{}.png", 0, 20), ("cam2/{}.png", 20, 20)],
+        [("cam1/{}.png", 1, 21), ("cam2/{}.png", 1, 20)],
+        [("rgb/{}.png", 0, 20), ("depth/frame{:04}.png", 1, 20)],
+        [("rgb/{}.png", 0, 20), ("next_rgb/{}.png", 1, 20)],
+    ],
+)
+def test_cameras_may_count_in_their_own_ways(src, cameras):
+    save_cameras(src, *cameras)
+    assert len(convert(src)[0]) == 20
+
+
+def keyed_steps(numbers, last=()):
+    return {f"step_{t}": {"obs": [t / 2, 1], "action": 1, "done": t in last} for t in numbers}
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_hole_among_the_keys_of_steps_is_refused(src, is_listed):
+    steps = keyed_steps(np.delete(range(20), 7))
+    save_pickle(src / "a.pkl", {"demo_0": keyed_steps(range(19)), "demo_1": steps} if is_listed else steps)
+    way = refusal(src, "'step_6' and 'step_8'").partition("--boundaries ")[2].split()[0]
+    assert {*map(len, convert(src, boundaries=way))} == {19}
+
+
+@pytest.mark.parametrize(
+    ("content", "lengths"),
+    [
+        (keyed_steps([*range(0, 100, 5), 98]), [21]),
+        (keyed_steps(np.arange(20) * 100 // 3), [20]),
+        (keyed_steps(np.delete(range(21), 10), last=(9, 20)), [10, 10]),
+        (walks(40)[0] | {"contacts": {f"step_{t}": [0.5, t] for t in (*range(3, 9), *range(20, 26))}}, [40]),
+    ],
+)
+def test_the_keys_of_steps_may_skip_numbers_where_no_step_is_lost(src, content, lengths):
+    save_pickle(src / "a.pkl", content)
+    assert [*map(len, convert(src))] == lengths
+
+
+def test_the_keys_of_steps_may_be_times_with_a_decimal_point(src):
+    save_pickle(src / "a.pkl", {t / 20: {"obs": [t / 2, 1], "action": t} for t in range(40)})
+    assert_holds(convert(src), [{"action": np.arange(40)}])
+
+
+def save_repeating(src, episodes, room=60):
+    def padded(rows, steps):
+        return rows[np.minimum(np.arange(room + len(rows) - steps), len(rows) - 1)]
+
+    np.savez(src / "a.npz", **{k: [padded(own[k], len(own["reward"])) for own in episodes] for k in episodes[0]})
+
+
+@pytest.mark.parametrize("final", [0, 1])
+def test_padding_that_repeats_the_last_row_is_refused(src, final):
+    truth = [own | {"obs": walk(len(own["obs"]) + final, 4, 7)} for own in walks(30, 40, 60, 35, 58)]
+    save_repeating(src, truth)
+    refusal(src, 'padding = "repeats"', 'padding = "none"')
+    assert_holds(convert(src, recipe='layout = [{padding = "repeats"}]'), truth)
+    assert {*map(len, convert(src, recipe='layout = [{padding = "none"}]'))} == {60}
+
+
+RESTS = {
+    "settles": lambda obs: {"obs": obs[0] + 0.7 ** np.arange(len(obs))[:, None] * obs[1]},
+    "scripted": lambda obs: {"obs": np.linspace(obs[0], -obs[0], len(obs))},
+    "crashes": lambda obs: {"obs": np.hstack([obs, np.diff(obs, axis=0, append=obs[-1:])])},
+    "lets_go": lambda obs: {"action": np.vstack([obs[:-1, :2], [0, 0]])},
+    "grid": lambda obs: {"obs": np.cumsum(np.eye(4)[np.arange(len(obs)) % 4], 0)},
+    "constant": lambda obs: {"obs": np.ones_like(obs)},
+}
+
+
+@pytest.mark.parametrize("kind", RESTS)
+def test_a_state_that_comes_to_rest_is_no_padding(src, kind):
+    save_repeating(src, [own | RESTS[kind](own["obs"]) for own in walks(30, 40, 45, 35)])
+    assert [*map(len, convert(src))] == [60] * 4
+
+
+STAMPS = {
+    "point": lambda s, ms: f"{1790000000 + s}.{ms}",
+    "underscore": lambda s, ms: f"{1790000000 + s}_{ms}",
+    "padded": lambda s, ms: f"{1790000000 + s}_{ms:03}",
+    "date": lambda s, ms: f"2026-09-21_14-13-{20 + s}-{ms}",
+    "dotted_date": lambda s, ms: f"2026-09-21_14-13-{20 + s}.{ms}",
+    "float": lambda s, ms: f"{1790000000 + s + ms / 1000}",
+}
+
+
+@pytest.mark.parametrize("times", [np.arange(40) * 80, 37 + np.arange(40) * 100, np.arange(40) * 125])
+@pytest.mark.parametrize("kind", STAMPS)
+def test_milliseconds_in_names_may_lack_their_zeros(src, kind, times):
+    for frame, time in zip(shades(range(40)), times.tolist(), strict=True):
+        save_frames(src / "cam", [frame], STAMPS[kind](*divmod(time, 1000)) + ".png")
+    save_csv(src / "log.csv", {"timestamp": 1.79e9 + np.arange(600) / 100, "action": np.arange(600)})
+    assert_holds(convert(src), [{"obs": shades(range(40)), "action": (times + 1) // 10}])
+
+
+@pytest.mark.parametrize("name", ["17900000{}0_{{}}0.png", "20260921_1413{}0_{{}}0.png", "00000{}_{{}}0.png"])
+def test_a_number_after_an_episode_s_time_may_count_its_steps(src, name):
+    for number in range(3):
+        save_frames(src, shades(range(90)), name.format(number), first=1)
+    assert_holds(convert(src), [{"obs": shades(range(90))}] * 3)
+
+
+@pytest.mark.parametrize("odd", [{"a": 1000, "b": 1000}, {"b": 1000}])
+def test_one_file_among_many_may_have_other_units_of_time(src, odd):
+    for number in range(11):
+        a, b = (odd.get(name, 1) if number == 3 else 1 for name in "ab")
+        streams = {"a/t": np.arange(60) / 30 * a, "b/t": np.arange(200) / 100 * b, "b/f": np.arange(200.0)}
+        np.savez(src / f"ep{number}.npz", **streams, **{"a/q": walk(60, 4, number)})
+    store = convert(src)
+    assert_holds(store, [{"b/f": np.arange(60) * 10 // 3 * 1.0}] * 11)
+    assert np.allclose(store[3]["time"][:], np.arange(60) / 30)
+
+
+def test_a_reward_before_the_action_is_refused(src):
+    (truth,) = walks(40)
+    save_pickle(src / "a.pkl", list(zip(truth["obs"], truth["reward"], truth["action"], strict=True)))
+    refusal(src, "--rename field_1=reward", "--rename field_1=action")
+    assert_holds(convert(src, rename={"field_1": "reward"}), [truth])
+    assert_holds(convert(src, rename={"field_1": "action"}), [{"action": truth["reward"]}])
+
+
+@pytest.mark.parametrize("action", [np.arange(40) % 3, np.arange(40.0) % 3, walk(40, 1, 0)])
+def test_an_action_may_have_a_vector_after_it(src, action):
+    save_pickle(src / "a.pkl", list(zip(walk(40, 4, 1), action, walk(40, 3, 2), strict=True)))
+    assert_holds(convert(src), [{"action": action}])
+
+
+@pytest.mark.parametrize("order", [("reward", "done"), ("done", "reward")])
+def test_next_observations_tell_an_end_flag_from_a_reward_of_zeros_and_ones(src, order):
+    rows, truth = np.arange(30), []
+    for obs in (walk(31, 4, seed) for seed in range(3)):
+        flags = {"reward": 1.0 * (rows % 7 == 3), "done": 1.0 * (rows == 29)}
+        truth.append({"obs": obs[:-1], "action": rows % 3, **{key: flags[key] for key in order}, "next_obs": obs[1:]})
+    save_pickle(src / "a.pkl", list(zip(*joined(truth).values(), strict=True)))
+    assert_holds(convert(src), truth)
+
+
+@pytest.mark.parametrize("layout", ["flat", "listed", "stacked"])
+def test_a_setting_may_be_as_long_as_there_are_episodes(src, layout):
+    truth = with_flag(walks(30, 30))
+    stacked = {key: np.stack([own[key] for own in truth]) for key in truth[0]}
+    content = {"flat": joined(truth), "listed": {"episodes": truth}, "stacked": stacked}[layout]
+    beside = {"action_low": [-1.0, -2], "max_height": [3.0, 4], "reward_mean": [5.0, 6], "obs_std": [7.0, 8]}
+    save_pickle(src / "a.pkl", content | beside)
+    meta = convert(src)[1].meta
+    assert [np.asarray(meta[key]).tolist() for key in beside] == [[-1, -2], 4, 6, 8]
+
+
+@pytest.mark.parametrize("clock", [10, None])
+@pytest.mark.parametrize("mark", [{"done": np.arange(300) % 100 == 99}, {"episode_id": np.arange(300) // 100}])
+def test_one_video_may_run_beside_a_faster_log_of_several_episodes(src, mark, clock):
+    write_video(src / "cam.mp4", range(90))
+    save_csv(src / "log.csv", {"timestamp": np.arange(300) / 100, "action": np.arange(300), **mark})
+    actions = np.arange(30) * 10 if clock else np.arange(90) * 10 // 3
+    store = convert(src, clock=clock)
+    assert_holds(store, [{"action": own} for own in np.split(actions, 3)])
+    assert len(store[2]["obs"]) == len(actions) // 3
+
+
+def test_the_attributes_of_datasets_are_listed(src):
+    with h5py.File(src / "a.h5", "w") as file:
+        for number, episode in enumerate(walks(9, 12)):
+            file.create_group(f"demo_{number}").update(episode)
+            file[f"demo_{number}/action"].attrs["units"] = "rad"
+    assert_holds(convert_listing(src, "the attribute 'units' of 'demo_#/action'"), walks(9, 12))
