@@ -110,7 +110,7 @@ class Manifest:
     attachments: Mapping[str, SideFile] = field(default_factory=dict)
     edited_at: float = 0.0  # the Unix time at which rows were last deleted, updated or renamed
     splits: tuple[str, ...] = ()  # those that chose its episodes, if it is a saved view
-    reordered: bool = False  # whether a copy has given episodes other neighbours than they were recorded with
+    reordered: bool = False  # whether its ids no longer tell which episodes were neighbours, as after a shuffled copy
     pages: tuple[Page, ...] = field(default=(), compare=False)  # as they were read or written
 
     @property

@@ -114,9 +114,13 @@ def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], ob
     garbage.collect(root, grace, inside=())
 
 
+def _may_hide_frames(manifest: Manifest) -> bool:
+    return manifest.reordered or has_lost_frames(manifest)
+
+
 def _segments_with_hidden_frames(root: Path) -> set[str]:
-    """Those whose videos may have frames of a deleted or updated neighbour, which can lie in another segment."""
-    if not has_lost_frames(read_manifest(root)):
+    """Those whose videos may have frames of a former neighbour, which can lie in another segment."""
+    if not _may_hide_frames(read_manifest(root)):
         return set()
     store, names = latest_snapshot(root), set()
     for entry, positions in store.by_segment():
@@ -220,7 +224,7 @@ def _merge_one(root: Path, staging: Staging, policy: Policy, damaged: set[str]) 
 def _merged(root: Path, manifest: Manifest, group: Group, directory: Path) -> tuple[Snapshot, StagedSegment]:
     episodes = snapshot_of_segments(root, manifest, *group)
     has_video = any(may_hold_video(location) for entry in group for location in entry.columns.values())
-    drops_hidden_frames = has_video and has_lost_frames(manifest)
+    drops_hidden_frames = has_video and _may_hide_frames(manifest)
     return episodes, rewrite(episodes, group[0].columns, directory, drops_hidden_frames=drops_hidden_frames)
 
 

@@ -13,7 +13,7 @@ from rolloutstore.arguments import EVERY_COLUMN, check_keys, groups_of, picture_
 from rolloutstore.errors import ArgumentError, SchemaError, unknown_column
 from rolloutstore.format.codec_choice import CodecArgument, CodecChoice
 from rolloutstore.format.manifest_document import ALIGNMENTS
-from rolloutstore.format.schema import ELEMENT_NAMES, Schema
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Schema, belongs_to_the_action
 from rolloutstore.indices import Indices
 from rolloutstore.pictures import Size
 from rolloutstore.store.snapshot import Snapshot
@@ -43,11 +43,14 @@ def copy_episodes(
     choice.check_names(schema.columns)
     choice.list_lossy(schema.columns)
     fields = {"schema": schema, "alignment": _alignment(sources, alignment), "attrs": _attrs(sources), "splits": splits}
+    _check_joint_order(sources)
     if keep_ids is None:
         keep_ids = len(sources) == 1 and bool((np.diff(sources[0].ids) > 0).all())
     if keep_ids:
         sources = [_in_order_of_ids(source) for source in sources]
-    reordered = any(s.manifest.reordered or (not keep_ids and (np.diff(s.ids) != 1).any()) for s in sources)
+    # New ids no longer show which episodes were neighbours, nor that any were left out.
+    is_rearranged = not keep_ids and any(not source.is_whole or (np.diff(source.ids) != 1).any() for source in sources)
+    reordered = is_rearranged or any(source.manifest.reordered for source in sources)
     total = sum(int(source.lengths.sum()) for source in sources)
     with new_path(path) as partial, tqdm(total=total, unit="step", disable=None, delay=1, leave=False) as bar:
         # The segments wait outside the new store, so that a kill leaves no store with only some of them.
@@ -194,12 +197,9 @@ def _attrs(sources: Sequence[Snapshot]) -> dict[str, Any]:
     """Attrs in which the stores disagree would be false of some episodes, so they move to a list, a dict for each."""
     each = [dict(source.manifest.attrs) for source in sources]
     attrs = {name: value for own in each for name, value in own.items()}
-    if (
-        len(sources) > 1
-        and all(isinstance(own.get(ELEMENT_NAMES, {}), dict) for own in each)
-        and ELEMENT_NAMES in attrs
-    ):
-        attrs[ELEMENT_NAMES] = _element_names(sources, [own.pop(ELEMENT_NAMES, {}) for own in each])
+    for attr in (ELEMENT_NAMES, PUBLISHED_NAMES):
+        if len(sources) > 1 and attr in attrs and all(isinstance(own.get(attr, {}), dict) for own in each):
+            attrs[attr] = _element_names(sources, attr, [own.pop(attr, {}) for own in each])
     if differing := {name for own in each for name, value in own.items() if attrs[name] != value}:
         differing |= attrs.keys() & {_DIFFERING}
         attrs = {name: value for name, value in attrs.items() if name not in differing}
@@ -207,14 +207,39 @@ def _attrs(sources: Sequence[Snapshot]) -> dict[str, Any]:
     return attrs
 
 
-def _element_names(sources: Sequence[Snapshot], each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _element_names(sources: Sequence[Snapshot], attr: str, each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """For each column, the first list that any store has."""
     names: dict[str, Any] = {}
     for source, own in zip(sources, each, strict=True):
         for column, elements in own.items():
-            if elements and names.setdefault(column, elements) != elements:
+            if elements and names.setdefault(column, elements) != elements and attr == ELEMENT_NAMES:
                 raise SchemaError(
                     f"The elements of {column!r} are {elements!r:.200} in {source.files.describe()!r}, and "
                     f"{names[column]!r:.200} in an earlier store. Put them in one order with add_columns if need be, "
                     f"and make attrs[{ELEMENT_NAMES!r}] agree with set_attrs."
                 )
     return names
+
+
+def _check_joint_order(sources: Sequence[Snapshot]) -> None:
+    """Joints are sorted by name, but a command without names has the order in which they were published."""
+
+    def by_column(source: Snapshot, attr: str) -> Mapping[str, Any]:
+        return found if isinstance(found := source.manifest.attrs.get(attr), Mapping) else {}
+
+    first: dict[str, tuple[str, Any]] = {}
+    for source in filter(len, sources):
+        where, named, columns = source.files.describe(), by_column(source, ELEMENT_NAMES), source.schema.visible
+        for joints, order in {**named, **by_column(source, PUBLISHED_NAMES)}.items():
+            other, known = first.setdefault(joints, (where, order))
+            if joints not in columns or not (order and known) or order == known:
+                continue
+            for name, column in columns.items():
+                is_action = belongs_to_the_action(name) and len(column.shape) == 1 and column.shape != (1,)
+                if not named.get(name) and (is_action or column.shape == columns[joints].shape):
+                    raise SchemaError(
+                        f"The joints of {joints!r} were published in another order in {where!r} ({order!r:.200}) than "
+                        f"in {other!r} ({known!r:.200}), and {name!r} has no names, so its elements may differ in "
+                        "order too. If so, put them in one order with add_columns. Then give them the same names in "
+                        f"each store's attrs[{ELEMENT_NAMES!r}] with set_attrs."
+                    )

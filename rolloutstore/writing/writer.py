@@ -268,7 +268,7 @@ class Writer:
             check_widening(self._root, read_manifest(self._root), schema)
         if not self._has_added:
             check_keys("ragged", self._ragged, schema.columns)
-            check_keys("dtypes", self._dtypes, [*schema.columns, *schema.values])
+            check_keys("dtypes", self._dtypes, schema.columns)
         builder = self._uncommitted.builder
         if builder.working_bytes >= SEGMENT_BYTES or builder.schema.columns != incoming.columns:
             count = len(self._uncommitted)

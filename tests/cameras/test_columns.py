@@ -65,13 +65,15 @@ def test_a_frame_meets_its_action_through_save_merge_delete_and_compact(name, tm
     store = write(tmp_path / "s", rows, commit_after=(1, 3))
     subset = store[[4, 1, 3, 3]].save(tmp_path / "subset")
     merged = rs.merge([subset, store[2:]], tmp_path / "merged")
-    rs.compact(merged, grace=0)
+    rs.compact(rs.merge([store, store], tmp_path / "twice"), grace=0)
     no_decoding.undo()
+    rs.compact(merged, grace=0)
     rs.compact(store.delete([0, 3]), grace=0)
     for path, firsts in [
         ("s", [7, 8, 47, 58]),
         ("subset", [47, 7, 29, 29]),
         ("merged", [47, 7, 29, 29, 8, 29, 47, 58]),
+        ("twice", [0, 7, 8, 29, 47, 58] * 2),
     ]:
         copy = rs.open(tmp_path / path)
         assert [episode["action"][0] for episode in copy] == firsts

@@ -104,3 +104,16 @@ def test_an_update_leaves_none_of_the_old_frames(store):
 def test_a_reordered_copy_loses_the_frames_of_a_former_neighbour(store, tmp_path):
     copy = store[[3, 2, 0, 1]].save(tmp_path / "copy")
     assert numbers_in_files(rs.compact(copy.delete(3), grace=0)) == numbers_of([0, 2, 3])
+
+
+def test_a_copy_with_new_ids_loses_the_frames_from_outside_it_when_it_is_compacted(store, tmp_path):
+    frames = np.array([episode["obs"][:] for episode in store])
+    for copy, ids in [
+        (store[[3, 1]].save(tmp_path / "shuffled"), [3, 1]),
+        (store[1:3].save(tmp_path / "renumbered", keep_ids=False), [1, 2]),
+        (rs.merge([store[:1], store[2:]], tmp_path / "merged"), [0, 2, 3]),
+        (rs.merge([store[:1], store[2:], store[1:2]], tmp_path / "complete").delete(3), [0, 2, 3]),
+    ]:
+        compacted = rs.compact(copy, grace=0)
+        assert_holds(compacted, frames, ids)
+        assert numbers_in_files(compacted) == numbers_of(ids)

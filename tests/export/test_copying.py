@@ -106,6 +106,35 @@ def test_a_merge_says_nothing_false_of_its_episodes(tmp_path):
         rs.merge(named, tmp_path / "d", alignment="obs_first")
 
 
+def robot(path, published, **others):
+    """Its joints are sorted by name, as a bag's are. `published` is their order in the bag."""
+    attrs = {"names": {"joints": ["a", "b", "c"]}}
+    attrs |= {} if published == "abc" else {"published_names": {"joints": list(published)}}
+    with rs.Writer(path, attrs=attrs) as writer:
+        writer.add({"joints": np.zeros((4, 3)), **{name: np.zeros((4, size)) for name, size in others.items()}})
+    return rs.open(path)
+
+
+@pytest.mark.parametrize("orders", [("cab", "bca"), ("abc", "cab"), ("cab", "abc")])
+@pytest.mark.parametrize(("command", "size"), [("command", 3), ("action", 4)])
+def test_unnamed_commands_in_two_joint_orders_are_not_merged(tmp_path, orders, command, size):
+    stores = [robot(tmp_path / order, order, **{command: size}) for order in orders]
+    with pytest.raises(rs.SchemaError, match=f"another order.*'{command}'"):
+        rs.merge(stores, tmp_path / "merged")
+    named = [store.set_attrs(names=store.attrs["names"] | {command: list("abcd"[:size])}) for store in stores]
+    assert len(rs.merge(named, tmp_path / "merged")) == 2
+
+
+def test_a_merge_keeps_the_order_in_which_joints_were_published(tmp_path):
+    first, second = (robot(tmp_path / name, "cab", action=3) for name in "ab")
+    second = second.set_attrs(published_names=second.attrs["published_names"] | {"gripper": ["r", "l"]})
+    merged = rs.merge([first, second], tmp_path / "merged")
+    with pytest.raises(rs.ArgumentError, match="would subtract"):
+        rs.Windows(merged, 2, fields={"action": rs.Relative("action", to="joints")})
+    others = [robot(tmp_path / order, order, force=6) for order in ("cab", "bca")]
+    assert rs.merge(others, tmp_path / "others").attrs["published_names"] == {"joints": list("cab")}
+
+
 def test_nothing_is_overwritten(tmp_path):
     store = write(tmp_path / "a", usual_episodes())
     (tmp_path / "file").write_text("mine")
