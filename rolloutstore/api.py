@@ -3,12 +3,9 @@
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +29,7 @@ from rolloutstore.format.manifest import LOCK, MANIFEST
 from rolloutstore.messages import warn
 from rolloutstore.remote.files import CACHE_BYTES, files_of
 from rolloutstore.store.snapshot import latest_snapshot
-from rolloutstore.store.store import ReadOnlyStore, snapshot_of, splits_of
+from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 from rolloutstore.urls import read_only, store_root
 from rolloutstore.workers import chosen_workers
 from rolloutstore.writing import compaction, edits
@@ -189,8 +186,7 @@ class Store(ReadOnlyStore):
         >>> small = store[:4].save("small.rollouts", columns=["obs", "action"], resize=(8, 8))
         """
         names = None if columns is None else listed(columns)
-        options: dict[str, Any] = {"codec": codec, "columns": names, "resize": resize, "keep_ids": keep_ids}
-        copy_episodes([self._snapshot], Path(path), self._splits(), **options)
+        copy_episodes([self], Path(path), codec=codec, columns=names, resize=resize, keep_ids=keep_ids)
         return open_store(path)
 
     def _repr_html_(self) -> str:
@@ -272,8 +268,7 @@ def merge(
     opened = [store if isinstance(store, Store) else open_store(store) for store in stores]
     if not opened:
         raise ArgumentError("There is nothing to merge. Give at least one store.")
-    splits = tuple(reduce(or_, (Counter(splits_of(store)) for store in opened)).elements())
-    copy_episodes(list(map(snapshot_of, opened)), Path(path), splits, codec=codec, alignment=alignment)
+    copy_episodes(opened, Path(path), codec=codec, alignment=alignment)
     return open_store(path)
 
 

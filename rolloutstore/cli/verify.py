@@ -12,13 +12,13 @@ from rolloutstore.api import open_store
 from rolloutstore.cli.options import STORE, Place
 from rolloutstore.cli.read_option import read_option
 from rolloutstore.errors import CorruptStoreError
-from rolloutstore.format.files import Files
+from rolloutstore.format.files import DamageError, Files
 from rolloutstore.format.manifest import read_manifest
 from rolloutstore.format.segment import SegmentEntry, describe_ids
 from rolloutstore.indices import IdRuns
 from rolloutstore.messages import counted, printable
 from rolloutstore.remote.files import files_of
-from rolloutstore.store.verify import Damage, find_damage
+from rolloutstore.store.verify import find_damage
 from rolloutstore.urls import store_root
 from rolloutstore.writing.repair import Repair, repair_store
 
@@ -73,10 +73,10 @@ def _progress(files: Files) -> Iterator[Callable[[SegmentEntry], object]]:
         yield lambda entry: bar.update(entry.live_steps)
 
 
-def _print_damage(found: Sequence[Damage]) -> None:
+def _print_damage(found: Sequence[DamageError]) -> None:
     for damage in found:
         holds = f" ({describe_ids(damage.segment.id_span)})" if damage.segment else ""
-        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.error.cause}"))
+        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.cause}"))
 
 
 def _print_repair(report: Repair) -> None:

@@ -21,9 +21,12 @@ def numeric_dtype(dtype: Any) -> np.dtype[Any]:
     return DTYPES[name]
 
 
-def exact_array(name: str, value: Any) -> NDArray[Any]:
+def exact_array(name: str, value: Any, if_ragged: str) -> NDArray[Any]:
     """As np.array, which makes floats of integers on both sides of 2**63, such as seeds, and so rounds them."""
-    array = np.array(value)
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise SchemaError(if_ragged) from None
     if array.dtype == np.int32 and all(isinstance(item, int | range) for item in leaf_items(value)):
         return array.astype(np.int64)  # NumPy 1 on Windows
     if array.dtype != np.float64 or not isinstance(value, list | tuple) or not (np.abs(array) >= 2**53).any():

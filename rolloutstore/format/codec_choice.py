@@ -18,7 +18,7 @@ KEEP = "keep"
 
 
 def codec_names() -> list[str]:
-    return [AUTO.name, KEEP, *(name for name, codec in registry().items() if codec is not ARROW and codec.is_offered)]
+    return [AUTO.name, KEEP, *(name for name, codec in registry().items() if codec.is_offered)]
 
 
 def lossless_codecs() -> list[str]:

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -14,9 +14,8 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from rolloutstore.errors import RolloutStoreError, StorageError
-from rolloutstore.format import disk
 from rolloutstore.format.schema import Column
-from rolloutstore.platform import allocated_bytes, map_file, sync
+from rolloutstore.platform import FileLock, allocated_bytes, map_file, sync
 
 BLOCK_BYTES = 1 << 18
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
@@ -83,6 +82,25 @@ def write_at(path: Path, offset: int, pieces: Iterable[bytes | bytearray]) -> in
         file.seek(offset)
         file.writelines(pieces)
         return file.truncate()
+
+
+def write_all(file: IO[bytes], offset: int, data: bytes | memoryview) -> None:
+    """To an unbuffered file, which may take only a part at a time."""
+    file.seek(offset)
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def is_locked(path: Path) -> bool:
+    """Whether the process that locked this file still runs, as far as one can tell."""
+    try:
+        with closing(FileLock(path, create=False)) as lock:
+            return not lock.acquire(wait=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:  # another user's, for example
+        return True
 
 
 def check_scratch(path: Path, size: int) -> None:
@@ -157,5 +175,5 @@ class RowSpool:
         self._path.unlink(missing_ok=True)
 
     def _spill(self) -> None:
-        self._spilled = disk.write_at(self._path, self._spilled, [self._recent])
+        self._spilled = write_at(self._path, self._spilled, [self._recent])
         self._recent.clear()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rolloutstore import platform
 from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.disk import BLOCK_BYTES, FileEntry, entry_of_bytes, hex_crc32c, storage_errors
+from rolloutstore.format.segment import SegmentEntry, describe_ids
 from rolloutstore.indices import Indices
 
 
@@ -26,22 +27,23 @@ class DamageError(CorruptStoreError):
     """What users see. `file` is counted from the store's root."""
 
     file = cause = ""
+    segment: SegmentEntry | None = None  # None for the manifest's own files, and attachments
 
 
-def damage_error(where: str, file: str, cause: object, holds: str = "") -> DamageError:
-    subject = f"{where!r}, which holds {holds}," if holds else repr(where)
+def damage_error(files: "Files", file: str, cause: object, segment: SegmentEntry | None = None) -> DamageError:
+    subject = repr(files.describe(file)) + (f", which holds {describe_ids(segment.id_span)}," if segment else "")
     error = DamageError(
         f"{subject} is damaged: {cause}. Restore it with `rolloutstore pull` from a copy, "
         "or run `rolloutstore verify --repair`."
     )
-    error.file, error.cause = file, str(cause)
+    error.file, error.cause, error.segment = file, str(cause), segment
     return error
 
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 MISSING = "it is missing"
-_FETCHES = 6  # how often bytes that fail their checksum are fetched, before the file counts as damaged
+FETCHES = 6  # how often bytes that fail their checksum are fetched, before the file counts as damaged
 
 
 class Provenance(NamedTuple):
@@ -210,7 +212,7 @@ def refetching(read: Callable[[], _R], discard: Callable[[], object] = lambda: N
                 raise
             discard()
             fetches += 1
-            if fetches == _FETCHES:
+            if fetches == FETCHES:
                 raise
 
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
 
 from rolloutstore import platform
 from rolloutstore.errors import (
@@ -20,11 +22,11 @@ from rolloutstore.errors import (
 )
 from rolloutstore.format import disk
 from rolloutstore.format import manifest_document as documents
+from rolloutstore.format.disk import FileEntry
 from rolloutstore.format.files import MISSING, BadFileError, DamageError, Files, damage_error, files_at
 from rolloutstore.format.manifest_document import Document, SideFile, to_json
 from rolloutstore.format.schema import Schema
 from rolloutstore.format.segment import SEGMENT_NAME, SEGMENTS, SegmentEntry
-from rolloutstore.platform import sync
 
 PAGES = "pages"
 PAGE_SEGMENTS = 32
@@ -37,12 +39,12 @@ class Page(NamedTuple):
 
     @property
     def files(self) -> tuple[str, str]:
-        return page_files(self.listed)
+        return page_files(self.listed.file)
 
 
-def page_files(listed: SideFile) -> tuple[str, str]:
+def page_files(name: str) -> tuple[str, str]:
     """The page, and the same bytes again for a repair."""
-    return f"{PAGES}/{listed.file}", f"{PAGES}/{listed.file.removesuffix('.json')}.copy.json"
+    return f"{PAGES}/{name}", f"{PAGES}/{name.removesuffix('.json')}.copy.json"
 
 
 def position_of(segments: Sequence[SegmentEntry], first_id: int) -> int:
@@ -50,25 +52,8 @@ def position_of(segments: Sequence[SegmentEntry], first_id: int) -> int:
     return bisect.bisect_left(segments, first_id, key=attrgetter("first_id"))
 
 
-def write_pages(root: Path, segments: Entries, old: Sequence[Page], generation: int) -> tuple[Page, ...]:
-    """Pages for all but the newest segments, which stay in the manifest. Old ones are kept where they still hold."""
-    pages: list[Page] = []
-    is_changed = False
-    for part in _parts(segments, old):
-        if not isinstance(part, Page):
-            if not (root / PAGES).is_dir():
-                disk.make_directory(root / PAGES)
-            data, name = to_json(part), f"{generation}-{len(pages)}-segments.json"
-            for file in page_files(SideFile(name, 0, "")):
-                entry = disk.write_durably(root / file, data)
-            part, is_changed = Page(SideFile(name, entry.size, entry.crc32c), part), True
-        pages.append(part)
-    if is_changed:
-        sync(root / PAGES)
-    return tuple(pages)
-
-
 def _parts(segments: Entries, old: Sequence[Page]) -> Iterator[Page | Entries]:
+    """Each old page that still holds, or the entries of a new one."""
     done = 0
     for page in old:
         # Mostly a page follows the one before. Tuples compare by identity first, so that this is quick.
@@ -128,15 +113,22 @@ class Manifest:
     def unpaged(self) -> Entries:
         return self.segments[sum(len(page.entries) for page in self.pages) :]
 
-    def segment_from(self, first_id: int) -> SegmentEntry | None:
-        """The segment that begins with this id, if there is one."""
-        at = position_of(self.segments, first_id)
-        return self.segments[at] if at < len(self.segments) and self.segments[at].first_id == first_id else None
+    @property
+    def side_files(self) -> dict[str, FileEntry]:
+        """Its attachments and pages, by their names from the root."""
+        attachments = {f"{ATTACHMENTS}/{listed.file}": listed.entry for listed in self.attachments.values()}
+        return attachments | {file: page.listed.entry for page in self.pages for file in page.files}
+
+    @property
+    def files(self) -> dict[str, FileEntry]:
+        """Those, and the files of its segments."""
+        of_segments = {f"{entry.folder}/{name}": file for entry in self.segments for name, file in entry.files.items()}
+        return self.side_files | of_segments
 
     def segment_like(self, entry: SegmentEntry) -> SegmentEntry | None:
         """What this manifest says of a segment that another one listed."""
-        found = self.segment_from(entry.first_id)
-        return found if found is not None and found.name == entry.name else None
+        at = position_of(self.segments, entry.first_id)
+        return self.segments[at] if at < len(self.segments) and self.segments[at].name == entry.name else None
 
 
 # The last reading of each manifest, so that a commit or refresh reads and checks only the segments that changed.
@@ -175,9 +167,7 @@ def _read_root(files: Files) -> bytes:
                     f"There is no store at {files.describe()!r}. Check the path, or make one with "
                     "`rolloutstore convert`."
                 ) from None
-            raise (
-                damage_error(files.describe(MANIFEST), MANIFEST, MISSING) if has_segments else _foreign(files)
-            ) from None
+            raise damage_error(files, MANIFEST, MISSING) if has_segments else _foreign(files) from None
     if (
         not data.startswith(documents.CHECKSUM_HEADER[:10])
         and LOCK not in (files.names() or ())
@@ -196,14 +186,10 @@ def decode_manifest(files: Files, name: str, data: bytes, *, salvage: bool = Fal
     with naming_damage(files, name):
         manifest = _from_document(files, documents.parse_document(data), last, salvage)
     if not salvage:
-        _remember(key, data, manifest)
+        if key not in _remembered and len(_remembered) >= _REMEMBERED_STORES:
+            _remembered.clear()
+        _remembered[key] = data, manifest
     return manifest
-
-
-def _remember(key: str, data: bytes, manifest: Manifest) -> None:
-    if key not in _remembered and len(_remembered) >= _REMEMBERED_STORES:
-        _remembered.clear()
-    _remembered[key] = data, manifest
 
 
 def _from_document(files: Files, document: Document, last: Manifest | None, salvage: bool) -> Manifest:
@@ -230,60 +216,44 @@ def _from_document(files: Files, document: Document, last: Manifest | None, salv
     newest, evicted = tuple(map(checked, document.segments)), tuple(map(checked, document.evicted))
     ends = (entry for page in pages for entry in page.entries[:: max(1, len(page.entries) - 1)])
     documents.check_order(chain(evicted, ends, newest), document.next_id)
-    return Manifest(
-        document.uuid,
-        document.generation,
-        document.next_id,
-        document.alignment,
-        document.attrs,
-        document.conversion,
-        schema,
-        tuple(chain(*(page.entries for page in pages), newest)),
-        evicted,
-        document.attachments,
-        document.edited_at,
-        document.splits,
-        document.reordered,
-        pages,
-    )
+    segments = tuple(chain(*(page.entries for page in pages), newest))
+    members: dict[str, Any] = dict(asdict(document), schema=schema, segments=segments, evicted=evicted, pages=pages)
+    return Manifest(**members)
 
 
 def _read_page(files: Files, listed: SideFile, salvage: bool) -> Entries:
-    page, copy = page_files(listed)
+    page, copy = page_files(listed.file)
     try:
-        data = read_side_file(files, page, listed)
+        data = read_side_file(files, page, listed.entry)
     except DamageError:
         if not salvage:
             raise
-        data = read_side_file(files, copy, listed)
+        data = read_side_file(files, copy, listed.entry)
     return documents.parse_page(data)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    document = Document(
-        "rolloutstore",
-        documents.FORMAT_VERSION,
-        [],
-        manifest.uuid,
-        manifest.generation,
-        manifest.next_id,
-        cast(Any, manifest.alignment),  # reading it back checks it
-        dict(manifest.attrs),
-        None if manifest.conversion is None else dict(manifest.conversion),
-        documents.schema_document(manifest.schema),
-        manifest.unpaged,
-        manifest.evicted,
-        dict(manifest.attachments),
-        tuple(page.listed for page in manifest.pages),
-        manifest.edited_at,
-        manifest.splits,
-        manifest.reordered,
-    )
-    return documents.with_checksum_header(documents.to_json(document))
+    schema, pages = documents.schema_document(manifest.schema), tuple(page.listed for page in manifest.pages)
+    members: dict[str, Any] = dict(vars(manifest), schema=schema, segments=manifest.unpaged, pages=pages)
+    return documents.encode_document(Document(**members))
 
 
 def with_pages_written(root: Path, manifest: Manifest) -> Manifest:
-    return replace(manifest, pages=write_pages(root, manifest.segments, manifest.pages, manifest.generation))
+    """Pages list all but the newest segments, which stay in the manifest."""
+    pages: list[Page] = []
+    is_changed = False
+    for part in _parts(manifest.segments, manifest.pages):
+        if not isinstance(part, Page):
+            if not (root / PAGES).is_dir():
+                disk.make_directory(root / PAGES)
+            data, name = to_json(part), f"{manifest.generation}-{len(pages)}-segments.json"
+            for file in page_files(name):
+                entry = disk.write_durably(root / file, data)
+            part, is_changed = Page(SideFile(name, entry.size, entry.crc32c), part), True
+        pages.append(part)
+    if is_changed:
+        platform.sync(root / PAGES)
+    return replace(manifest, pages=tuple(pages))
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:
@@ -309,12 +279,12 @@ def write_manifest(root: Path, manifest: Manifest) -> None:
 
 def read_attachment(store: Path | Files, manifest: Manifest, name: str) -> bytes:
     listed = manifest.attachments[name]
-    return read_side_file(files_at(store), f"{ATTACHMENTS}/{listed.file}", listed)
+    return read_side_file(files_at(store), f"{ATTACHMENTS}/{listed.file}", listed.entry)
 
 
-def read_side_file(files: Files, name: str, listed: SideFile) -> bytes:
+def read_side_file(files: Files, name: str, entry: FileEntry) -> bytes:
     with naming_damage(files, name):
-        return files.read_checked(name, listed.entry)
+        return files.read_checked(name, entry)
 
 
 @contextmanager
@@ -326,7 +296,7 @@ def naming_damage(files: Files, name: str) -> Iterator[None]:
             f"{files.describe(name)!r} has {error}. Upgrade rolloutstore to read it."
         ) from None
     except (BadFileError, ValueError, RecursionError) as error:
-        raise damage_error(files.describe(name), name, error) from None
+        raise damage_error(files, name, error) from None
 
 
 def _has_segments(files: Files) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from rolloutstore.errors import UnsupportedFormatError
 from rolloutstore.format.codecs import registry
@@ -62,7 +63,9 @@ class _Header(Struct):
     features: list[Any]
 
 
-class Document(_Header):
+class Document(Struct):
+    """What follows the header."""
+
     uuid: str
     generation: Count
     next_id: Count
@@ -89,8 +92,16 @@ def with_checksum_header(document: bytes) -> bytes:
     return CHECKSUM_HEADER % hex_crc32c(document[1:]).encode() + document[1:]
 
 
+def passes_its_checksum(data: bytes) -> bool:
+    return data == with_checksum_header(b"{" + data[_HEADER_BYTES:])
+
+
+def encode_document(document: Document) -> bytes:
+    return with_checksum_header(to_json(asdict(_Header("rolloutstore", FORMAT_VERSION, [])) | asdict(document)))
+
+
 def parse_document(data: bytes) -> Document:
-    _require(data == with_checksum_header(b"{" + data[_HEADER_BYTES:]), "it fails its checksum")
+    _require(passes_its_checksum(data), "it fails its checksum")
     plain = json.loads(data, parse_float=_finite, parse_constant=_finite)
     header = _typed(plain, _Header)
     if not 1 <= header.version <= FORMAT_VERSION:
@@ -142,10 +153,9 @@ def schema_document(schema: Schema) -> SchemaDocument:
         {name: _ColumnDocument(dtype_name(c.dtype), c.shape, c.history, c.final) for name, c in described.items()}
         for described in (schema.columns, schema.values)
     )
-    tokens = dict(schema.added), dict(schema.pending), dict(schema.edited)
-    return SchemaDocument(
-        columns, values, *tokens, dict(schema.inputs), schema.replaced, dict(schema.functions), schema.renames
-    )
+    members = {member: getattr(schema, member) for member in SchemaDocument.__struct_fields__}
+    members.update(columns=columns, values=values)
+    return SchemaDocument(**members)
 
 
 def parse_schema(document: SchemaDocument) -> Schema:
@@ -155,7 +165,7 @@ def parse_schema(document: SchemaDocument) -> Schema:
     )
     _require(values.keys().isdisjoint([*RESERVED_VALUES, *columns]), "a per-episode value's name is taken")
     _require(not any(value.is_ragged for value in values.values()), "a per-episode value has no size")
-    members: dict[str, Any] = msgspec.structs.asdict(document) | {"columns": columns, "values": values}
+    members: dict[str, Any] = dict(asdict(document), columns=columns, values=values)
     return Schema(**members)
 
 

@@ -61,6 +61,10 @@ class SegmentEntry(Struct, frozen=True, omit_defaults=True, gc=False):
     deleted_steps: Count = 0  # of the deleted episodes that are not also evicted
 
     @property
+    def folder(self) -> str:
+        return f"{SEGMENTS}/{self.name}"
+
+    @property
     def end_id(self) -> int:
         return self._id_at(self.episodes - 1) + 1
 

@@ -50,9 +50,9 @@ class ColumnWriter(ABC):
     """Streams rows into files, in bounded memory."""
 
     @property
-    def encoded_bytes(self) -> int | None:
-        """What the rows count towards a segment's size, where that is not their decoded bytes."""
-        return None
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """What the rows count towards a segment's size: their decoded bytes, but JPEG and video as they are stored."""
 
     def announce(self, counts: Indices) -> None:  # noqa: B027  most codecs do not care where episodes end
         """The rows that come next form episodes of these many rows each, history and final rows included."""
@@ -123,19 +123,9 @@ class Storage(ABC):
         for part in slices(self.rows, self.column.row_bytes):
             self.read(part.start, part.stop)
 
-    def copy_to(self, writer: ColumnWriter, bounds: Indices) -> None:
-        """Appends the consecutive episodes whose rows begin at `bounds[:-1]`, and end at `bounds[-1]`.
-
-        Encoded frames stay so if the writer takes them.
-        """
-        frames = self.encoded(int(bounds[0]), int(bounds[-1]))
-        if frames is not None and writer.takes(frames):
-            writer.append_encoded(frames)
-            return
-        writer.announce(np.diff(bounds))
-        first = int(bounds[0])
-        for part in slices(int(bounds[-1]) - first, self.column.row_bytes):
-            writer.append(self.read(first + part.start, first + part.stop))
+    def parts(self, bounds: Indices) -> Iterator[tuple["Storage", Indices]]:
+        """Cuts the episodes between these bounds wherever their codec changes, and gives each piece's own bounds."""
+        yield self, bounds
 
 
 class KernelStorage(Storage):

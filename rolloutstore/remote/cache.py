@@ -33,6 +33,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.errors import RolloutStoreError, StorageError
+from rolloutstore.format.disk import write_all
 from rolloutstore.format.files import BadFileError
 from rolloutstore.indices import Indices
 from rolloutstore.messages import warn
@@ -160,9 +161,9 @@ class Cache:
                 blocks = blocks[last_uses[blocks - first] != 0]
             else:
                 for start, end in runs_of(np.flatnonzero(last_uses == 0)):
-                    _write(file, (first + start) * BLOCK, memoryview(data)[start * BLOCK : end * BLOCK])
+                    write_all(file, (first + start) * BLOCK, memoryview(data)[start * BLOCK : end * BLOCK])
             last_uses[blocks - first] = np.maximum(last_uses[blocks - first], self._period)
-            _write(file, at, last_uses.data.cast("B"))
+            write_all(file, at, last_uses.data.cast("B"))
             if not is_current:
                 # The old copy has no name to write to. A read into its map fails cleanly on a full disk.
                 for start, end in runs_of(blocks[copy.last_uses[blocks] == 0]):
@@ -218,7 +219,7 @@ class Cache:
             self._retire(key)
         file = FileIO(self._blocks / key, "x+")
         try:
-            _write(file, blocks * BLOCK, memoryview(bytes(blocks * _LAST_USE.itemsize)))
+            write_all(file, blocks * BLOCK, bytes(blocks * _LAST_USE.itemsize))
         except OSError:
             file.close()
             raise
@@ -328,8 +329,8 @@ class Cache:
         with self._current(key, len(last_uses)) as new:
             for start, end in runs_of(np.flatnonzero(last_uses), _COPIED_BLOCKS):
                 old.seek(start * BLOCK)
-                _write(new, start * BLOCK, memoryview(old.read((end - start) * BLOCK)))
-            _write(new, len(last_uses) * BLOCK, last_uses.data.cast("B"))
+                write_all(new, start * BLOCK, old.read((end - start) * BLOCK))
+            write_all(new, len(last_uses) * BLOCK, last_uses.data.cast("B"))
 
 
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -371,12 +372,6 @@ def _read_last_uses(file: FileIO) -> LastUses:
     blocks, rest = divmod(file.seek(0, os.SEEK_END), BLOCK + _LAST_USE.itemsize)
     file.seek(blocks * BLOCK)
     return np.frombuffer(b"" if rest else file.read(blocks * _LAST_USE.itemsize), _LAST_USE)
-
-
-def _write(file: FileIO, offset: int, data: memoryview) -> None:
-    file.seek(offset)
-    while data:
-        data = data[file.write(data) :]
 
 
 def _read_into(file: FileIO, mapped: NDArray[np.uint8], start: int, stop: int) -> None:

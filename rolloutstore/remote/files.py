@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +16,10 @@ import numpy as np
 from rolloutstore.arguments import number_between
 from rolloutstore.errors import ArgumentError, StorageError
 from rolloutstore.format.disk import FileEntry, folder_bytes
-from rolloutstore.format.files import BadFileError, FileBytes, Files, LocalFiles, Provenance, refetching
+from rolloutstore.format.files import FETCHES, FileBytes, Files, LocalFiles, Provenance, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
-from rolloutstore.format.manifest_document import with_checksum_header
-from rolloutstore.indices import Indices
+from rolloutstore.format.manifest_document import passes_its_checksum
+from rolloutstore.indices import Indices, expand_runs
 from rolloutstore.remote.cache import BLOCK, Cache, cache_at
 from rolloutstore.remote.requests import Remote
 from rolloutstore.remote.threads import at_once, result_of, threads
@@ -53,17 +53,10 @@ class RemoteFiles(Files):
         return None
 
     def read(self, name: str, limit: int) -> bytes:
-        data = self.remote.read(name)
-
-        def read_again() -> None:
-            nonlocal data
+        for _ in range(FETCHES):  # if a manifest stays wrong, whoever parses it says so
             data = self.remote.read(name)
-            if not _passes_its_checksum(data):
-                raise BadFileError("it fails its checksum")
-
-        if name in (MANIFEST, MANIFEST_COPY) and not _passes_its_checksum(data):
-            with suppress(BadFileError):  # whoever parses it says what is wrong
-                refetching(read_again)
+            if name not in (MANIFEST, MANIFEST_COPY) or passes_its_checksum(data):
+                break
         return data[:limit]
 
     def open(self, name: str, entry: FileEntry, provenance: Provenance | None = None) -> FileBytes:
@@ -88,10 +81,6 @@ class RemoteFiles(Files):
     def uncached(self) -> Iterator[Files]:
         with tempfile.TemporaryDirectory(prefix="rolloutstore-", ignore_cleanup_errors=True) as folder:
             yield RemoteFiles(self.remote, Cache(Path(folder), min(self.cache.asked_limit, _SCRATCH_BYTES)))
-
-
-def _passes_its_checksum(manifest: bytes) -> bool:
-    return manifest == with_checksum_header(b"{" + manifest.partition(b",")[2])
 
 
 class _CachedFile(FileBytes):
@@ -129,7 +118,7 @@ class _CachedFile(FileBytes):
         starts, stops = np.maximum(starts, 0), np.minimum(stops, self.entry.size)
         firsts = starts // BLOCK
         counts = np.where(starts < stops, -(-stops // BLOCK) - firsts, 0)
-        return np.unique(np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
+        return np.unique(expand_runs(firsts, counts))
 
     def _with_read_ahead(self, missing: Indices) -> Indices:
         """A reader that goes straight through the file gets more and more at a time."""
@@ -197,28 +186,24 @@ def files_of(
     cache_bytes: float = CACHE_BYTES,
     frame_cache_bytes: float | None = 0,
 ) -> Files:
-    files = _local_or_remote(path, storage_options, cache_dir, cache_bytes)
+    place, limit = place_of(path), int(number_between("cache_bytes", cache_bytes, _SMALLEST_CACHE, 1e18))
+    if isinstance(place, Path) and cache_dir is None:
+        files: Files = LocalFiles(place)
+    else:
+        files = RemoteFiles(Remote(place, storage_options), _cache(cache_dir, limit))
     given = frame_cache_bytes
     files.frame_cache_bytes = None if given is None else int(number_between("frame_cache_bytes", given, 0, 1e18))
     return files
 
 
-def _local_or_remote(
-    path: str | os.PathLike[str],
-    storage_options: Mapping[str, Any] | None,
-    cache_dir: str | os.PathLike[str] | None,
-    cache_bytes: float,
-) -> Files:
-    place, limit = place_of(path), int(number_between("cache_bytes", cache_bytes, _SMALLEST_CACHE, 1e18))
-    if isinstance(place, Path) and cache_dir is None:
-        return LocalFiles(place)
-    if cache_dir is None:
+def _cache(folder: str | os.PathLike[str] | None, limit: int) -> Cache:
+    if folder is None:
         import platformdirs
 
-        cache_dir = platformdirs.user_cache_path("rolloutstore", appauthor=False) / "remote"
-    if is_url(cache_dir):
+        folder = platformdirs.user_cache_path("rolloutstore", appauthor=False) / "remote"
+    if is_url(folder):
         raise ArgumentError("cache_dir must be a folder on a local disk, not a URL.")
-    return RemoteFiles(Remote(place, storage_options), cache_at(Path(cache_dir).expanduser().resolve(), limit))
+    return cache_at(Path(folder).expanduser().resolve(), limit)
 
 
 def store_bytes(snapshot: Snapshot, *, allocated: bool = False) -> int:

@@ -41,11 +41,10 @@ class Connection:
     def __init__(self, place: Path | Url, options: Mapping[str, Any]) -> None:
         self._place, self._options = place, options
         self._is_native = isinstance(place, Url) and place.scheme in BUCKETS
-        self.settings = _settings(place, options)
+        self.settings: object = None  # all that a client depends on. An S3 client is for its bucket's region
+        if isinstance(place, Url):
+            self.settings = place.scheme, place.host if place.scheme in (*WEB, "s3") else "", options, dict(os.environ)
         weakref.finalize(self, _close, id(self))
-
-    def call(self, action: Callable[[Client], _T]) -> _T:
-        return interruptibly(lambda: self._call(action))
 
     def renew(self, moment: float) -> None:
         """Drops a client that was opened before this moment. The next one looks for credentials again."""
@@ -53,7 +52,7 @@ class Connection:
         if opened and opened.since < moment:
             _close(id(self))
 
-    def _call(self, action: Callable[[Client], _T]) -> _T:
+    def call(self, action: Callable[[Client], _T]) -> _T:
         opened = _opened.get((os.getpid(), id(self))) or self._open()
         with threads().native_call() if self._is_native else nullcontext():
             opened.callers.add(threading.get_ident())
@@ -78,20 +77,11 @@ _connections: "weakref.WeakValueDictionary[int, Connection]" = weakref.WeakValue
 
 
 def connection_to(place: Path | Url, options: Mapping[str, Any]) -> Connection:
-    settings = _settings(place, options)
+    new = Connection(place, options)
     for reference in _connections.valuerefs():
-        if (known := reference()) and known.settings == settings:
+        if (known := reference()) and known.settings == new.settings:
             return known
-    connection = Connection(place, options)
-    _connections[id(connection)] = connection
-    return connection
-
-
-def _settings(place: Path | Url, options: Mapping[str, Any]) -> object:
-    """All that a client depends on. An S3 client is for its bucket's region."""
-    if not isinstance(place, Url):
-        return None
-    return place.scheme, place.host if place.scheme in (*WEB, "s3") else "", options, dict(os.environ)
+    return _connections.setdefault(id(new), new)
 
 
 def _close(connection: int) -> None:
@@ -198,7 +188,7 @@ class Remote:
         began, is_renewed = time.monotonic(), False
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                return self._connection.call(lambda client: action(client, path))
+                return interruptibly(lambda: self._connection.call(lambda client: action(client, path)))
             except RolloutStoreError:
                 raise
             except Exception as error:  # each library has its own kinds

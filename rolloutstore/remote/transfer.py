@@ -5,8 +5,9 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from itertools import starmap
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -25,39 +26,36 @@ from rolloutstore.format.manifest import (
     read_manifest,
 )
 from rolloutstore.format.manifest_document import CHECKSUM_HEADER, parse_document
-from rolloutstore.format.segment import SEGMENTS
 from rolloutstore.messages import counted, size_text
 from rolloutstore.remote.clients import Listed
 from rolloutstore.remote.destinations import INCOMING, Advance, Bucket, Destination, File, Folder
 from rolloutstore.remote.files import RemoteFiles, files_of
 from rolloutstore.remote.threads import Workers
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
-from rolloutstore.store.verify import side_files
 from rolloutstore.urls import store_root
 
 
-class State(NamedTuple):
-    """What identifies a manifest."""
+@dataclass(frozen=True)
+class Version:
+    """What identifies a manifest, and as much as is known of it."""
 
     uuid: str
     generation: int
     checksum: bytes
+    data: bytes = field(default=b"", compare=False)  # which is copied as it is
+    manifest: Manifest | None = field(default=None, compare=False)
 
-
-class Version(NamedTuple):
-    """A state, with as much as is known of its manifest."""
-
-    state: State
-    data: bytes = b""  # which is copied as it is
-    manifest: Manifest | None = None
+    @property
+    def files(self) -> set[File]:
+        return set(starmap(File, self.manifest.files.items())) if self.manifest else set()
 
 
 def latest_version(files: Files) -> Version:
     while True:
-        data = read_if_there(files, MANIFEST) or b""
+        data = read_if_there(files, MANIFEST)
         try:
             manifest = decode_manifest(files, MANIFEST, data)
-            return Version(State(manifest.uuid, manifest.generation, checksum_of(data)), data, manifest)
+            return Version(manifest.uuid, manifest.generation, checksum_of(data), data, manifest)
         except DamageError:
             read_manifest(files)  # raises why, unless the fault has passed
 
@@ -66,13 +64,13 @@ def salvaged_version(files: Files) -> Version | None:
     """Of a store whose manifest or pages may be damaged. None if there is no store."""
     is_store = False
     for name in (MANIFEST, MANIFEST_COPY):
-        data = read_if_there(files, name) or b""
+        data = read_if_there(files, name)
         is_store |= data.startswith(CHECKSUM_HEADER[:10])
         with suppress(DamageError), naming_damage(files, name):
             document, manifest = parse_document(data), None
             with suppress(DamageError):
                 manifest = decode_manifest(files, name, data, salvage=True)
-            return Version(State(document.uuid, document.generation, checksum_of(data)), data, manifest)
+            return Version(document.uuid, document.generation, checksum_of(data), data, manifest)
     if is_store:
         raise CorruptStoreError(
             f"Both copies of the manifest of {files.describe()!r} are damaged, so it is unknown whether that store has "
@@ -81,44 +79,34 @@ def salvaged_version(files: Files) -> Version | None:
     return None
 
 
-def read_if_there(files: Files, name: str) -> bytes | None:
+def read_if_there(files: Files, name: str) -> bytes:
     try:
         return files.read(name, MAX_MANIFEST_BYTES)
     except BadFileError:
-        return None
+        return b""
 
 
-def check_ancestor(old: Version, new: Version, history: bytes, places: tuple[str, str]) -> None:
-    """`history` is the newer one's. `places` has the older one's first."""
-    there, here = map(repr, places)
-    (uuid, generation, checksum), now = old.state, new.state
-    if uuid != now.uuid:
+def check_ancestor(old: Version, new: Version, history: bytes, there: str, here: str) -> None:
+    """The older one lies `there`. The newer one, with its `history`, lies `here`."""
+    if old.uuid != new.uuid:
         raise PathExistsError(f"{there} holds another store than {here}, and is never overwritten. Choose a new place.")
-    if generation > now.generation:
+    if old.generation > new.generation:
         raise PathExistsError(
-            f"{there} has changes that {here} lacks: they are at generations {generation} and {now.generation}. "
+            f"{there} has changes that {here} lacks: they are at generations {old.generation} and {new.generation}. "
             "Copy in the other direction, or to a new place."
         )
-    recorded = now.checksum if generation == now.generation else recorded_checksum(history, generation)
+    recorded = new.checksum if old.generation == new.generation else recorded_checksum(history, old.generation)
     if recorded is None:
         if not (old.manifest and new.manifest and _only_appends(old.manifest, new.manifest)):
             raise PathExistsError(
-                f"The history of {here} has no record of generation {generation}, which {there} is at, so they "
+                f"The history of {here} has no record of generation {old.generation}, which {there} is at, so they "
                 "may have diverged. Copy to a new place."
             )
-    elif recorded != checksum:
+    elif recorded != old.checksum:
         raise PathExistsError(
             f"{there} and {here} have diverged: one was copied or restored, and each then went on differently. "
             "Copy to a new place. `rolloutstore merge` joins the episodes of two stores."
         )
-
-
-def is_ancestor(old: Version, new: Version, history: bytes) -> bool:
-    try:
-        check_ancestor(old, new, history, ("", ""))
-    except PathExistsError:
-        return False
-    return True
 
 
 def _only_appends(old: Manifest, new: Manifest) -> bool:
@@ -242,7 +230,7 @@ class _Job:
                     except DamageError:
                         # A writer may have retired a file, and collected it, since the manifest was read.
                         tried, new = new, latest_version(self._source)
-                        if new.state == tried.state:
+                        if new == tried:
                             raise
 
     def _check_is_free_or_a_store(self) -> None:
@@ -257,41 +245,44 @@ class _Job:
         target, result = self._target, self._result
         found, found_copy = read_if_there(target, MANIFEST), read_if_there(target, MANIFEST_COPY)
         old = salvaged_version(target)
-        history, places = read_if_there(self._source, HISTORY) or b"", (target.describe(), self._source.describe())
-        if old and old.state.generation > new.state.generation:
+        history, there, here = read_if_there(self._source, HISTORY), target.describe(), self._source.describe()
+        if old and old.generation > new.generation:
             self._mend_later_copy(old, new)
         if old:
-            check_ancestor(old, new, history, places)
+            check_ancestor(old, new, history, repr(there), repr(here))
         incoming = _incoming(target)
-        is_resumed = incoming is not None and (old is None or incoming.generation > old.state.generation)
+        is_resumed = incoming is not None and (old is None or incoming.generation > old.generation)
         # Within one history a name always stands for the same bytes. In a folder, the files themselves are checked.
         if incoming and is_resumed and not (old and self._is_folder):
-            check_ancestor(Version(incoming), new, history, (f"the unfinished copy at {places[0]}", places[1]))
-        settled = _files_of(old.manifest) if old else set()
-        lacking = self._lacking(_files_of(new.manifest), settled, is_resumed)
+            check_ancestor(incoming, new, history, f"the unfinished copy at {there!r}", repr(here))
+        settled = old.files if old else set()
+        lacking = self._lacking(new.files, settled, is_resumed)
         has_same_manifests = found == found_copy == new.data
         if lacking or not has_same_manifests:
-            state = {**new.state._asdict(), "checksum": new.state.checksum.decode()}
+            state = {"uuid": new.uuid, "generation": new.generation, "checksum": new.checksum.decode()}
             self._destination.put_bytes(INCOMING, json.dumps(state).encode())
             self._copy(lacking, settled)
             self._commit(new, history, found)
         if old and not is_resumed:
             result.mended += (found != old.data) + (found_copy not in (old.data, new.data))
         assert new.manifest is not None
-        result.episodes = sum(int(entry.is_live().sum()) for entry in new.manifest.segments)
-        result.steps, result.was_up_to_date = new.manifest.steps, has_same_manifests and not result.files
+        result.episodes, result.steps = new.manifest.episodes, new.manifest.steps
+        result.was_up_to_date = has_same_manifests and not result.files
         self._destination.finish()
 
     def _mend_later_copy(self, later: Version, backup: Version) -> None:
         """A backup is mostly behind the store that it mends. The files that both have are the same."""
-        if is_ancestor(backup, later, read_if_there(self._target, HISTORY) or b""):
-            shared = _files_of(later.manifest) & _files_of(backup.manifest)
-            if damaged := self._lacking(shared, shared, is_resumed=False):
-                self._copy(damaged, shared)
-                raise PathExistsError(
-                    f"Mended {counted(len(damaged), 'damaged file')} of {self._target.describe()!r}. It has changes "
-                    f"that {self._source.describe()!r} lacks, and keeps them. `rolloutstore verify` checks their files."
-                )
+        try:
+            check_ancestor(backup, later, read_if_there(self._target, HISTORY), "", "")
+        except PathExistsError:
+            return
+        shared = later.files & backup.files
+        if damaged := self._lacking(shared, shared, is_resumed=False):
+            self._copy(damaged, shared)
+            raise PathExistsError(
+                f"Mended {counted(len(damaged), 'damaged file')} of {self._target.describe()!r}. It has changes "
+                f"that {self._source.describe()!r} lacks, and keeps them. `rolloutstore verify` checks their files."
+            )
 
     def _lacking(self, files: set[File], settled: set[File], is_resumed: bool) -> list[File]:
         """Those that are not there, or not sound. The destination's manifest names the `settled` ones."""
@@ -323,7 +314,7 @@ class _Job:
             try:
                 self._destination.copy(file, advance)
             except BadFileError as error:
-                return damage_error(self._source.describe(file.name), file.name, error)
+                return damage_error(self._source, file.name, error)
             return None
 
         errors = self._each("copy", copy, files)
@@ -342,31 +333,22 @@ class _Job:
         ):
             return workers.each(lambda file: work(file, bar.update), files)
 
-    def _commit(self, new: Version, history: bytes, found: bytes | None) -> None:
+    def _commit(self, new: Version, history: bytes, found: bytes) -> None:
         """A bucket has no lock. But each push writes INCOMING first, so of two at once, one finds the other's."""
-        is_alone = read_if_there(self._target, MANIFEST) == found and _incoming(self._target) == new.state
+        is_alone = read_if_there(self._target, MANIFEST) == found and _incoming(self._target) == new
         if is_alone:
             if history and found != new.data:
                 self._destination.put_bytes(HISTORY, history)
             for name in (MANIFEST_COPY, MANIFEST):
                 self._destination.put_bytes(name, new.data)
-        if not is_alone or _incoming(self._target) != new.state:
+        if not is_alone or _incoming(self._target) != new:
             raise StorageError(
                 f"Another push to {self._target.describe()!r} ran at the same time. Run both again, in turn."
             )
 
 
-def _files_of(manifest: Manifest | None) -> set[File]:
-    if manifest is None:
-        return set()
-    files = {File(name, listed.entry) for name, listed in side_files(manifest).items()}
-    for segment in manifest.segments:
-        files |= {File(f"{SEGMENTS}/{segment.name}/{name}", entry) for name, entry in segment.files.items()}
-    return files
-
-
-def _incoming(files: Files) -> State | None:
+def _incoming(files: Files) -> Version | None:
     with suppress(ValueError, KeyError, TypeError):
-        plain = json.loads(read_if_there(files, INCOMING) or b"")
-        return State(str(plain["uuid"]), int(plain["generation"]), str(plain["checksum"]).encode())
+        plain = json.loads(read_if_there(files, INCOMING))
+        return Version(str(plain["uuid"]), int(plain["generation"]), str(plain["checksum"]).encode())
     return None

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutstore import platform
+from rolloutstore.format.disk import is_locked
 from rolloutstore.platform import FileLock
 
 _LOCK, _USER = "lock", ".user"
@@ -36,9 +37,7 @@ def cache_folder(uuid: str) -> "CacheFolder":
     path = root / hashlib.blake2b(uuid.encode(), digest_size=16).hexdigest()
     folder = _folders.setdefault(path, CacheFolder(path))
     with suppress(OSError):  # reading tries again
-        if not folder.is_held:
-            with folder.locked():
-                pass
+        folder.hold()
     return folder
 
 
@@ -54,6 +53,11 @@ class CacheFolder:
     def is_held(self) -> bool:
         """False at first in a child process."""
         return self._own is not None and self._own[0].is_open and self._own[1].still_active()
+
+    def hold(self) -> None:
+        if not self.is_held:
+            with self.locked():
+                pass
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -73,9 +77,6 @@ class CacheFolder:
         lock.acquire()
         # Unlike weakref's, this also runs as a worker process ends, and in a parent only after its workers have.
         self._own = lock, util.Finalize(self, _leave, (lock, path, self.maps), exitpriority=-1)
-
-    def check_private(self) -> None:
-        _check_private(self.path.parent)
 
     def room(self, limit: int, wanted: int) -> int:
         """How many more bytes may be written, while locked. If that is less than `wanted`, leftovers go first."""
@@ -97,7 +98,7 @@ def _store_folders(root: Path) -> list[Path]:
     return [Path(entry) for entry in os.scandir(root) if entry.is_dir()]
 
 
-def _check_private(root: Path) -> None:
+def check_private(root: Path) -> None:
     if not platform.is_private_folder(root):
         raise PermissionError(f"{str(root)!r} is another user's, or open to others")
 
@@ -113,14 +114,14 @@ def _locked(root: Path) -> Iterator[None]:
     while True:
         root.mkdir(0o700, exist_ok=True)
         try:
-            _check_private(root)
+            check_private(root)
             lock = _new_lock(root / _LOCK)
         except FileNotFoundError:  # its last user has just removed it
             pass
         else:
             with closing(lock):
                 if lock.acquire(wait=False) and lock.is_at_its_path:
-                    _check_private(root)
+                    check_private(root)
                     yield
                     return
         if time.monotonic() > deadline:
@@ -128,15 +129,9 @@ def _locked(root: Path) -> Iterator[None]:
         time.sleep(_POLL_SECONDS)
 
 
-def _is_locked(path: Path) -> bool:
-    with suppress(FileNotFoundError), closing(FileLock(path, create=False)) as lock:
-        return not lock.acquire(wait=False)
-    return False
-
-
 def _sweep(root: Path) -> None:
     for folder in _store_folders(root):
-        if not any(map(_is_locked, folder.glob(f"*{_USER}"))):
+        if not any(map(is_locked, folder.glob(f"*{_USER}"))):
             shutil.rmtree(folder, ignore_errors=True)
 
 

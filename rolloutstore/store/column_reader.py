@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColumnError
 from rolloutstore.format.files import BadFileError, DamageError
-from rolloutstore.format.manifest import Manifest, check_same_store, read_manifest
-from rolloutstore.format.segment import Location, describe_ids
-from rolloutstore.format.storage import ColumnWriter, Storage, bad_file, empty_rows
+from rolloutstore.format.manifest import Manifest, check_same_store, position_of, read_manifest
+from rolloutstore.format.segment import describe_ids
+from rolloutstore.format.storage import Storage, bad_file, empty_rows
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import SourceTable
 from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source
-from rolloutstore.media.encoded import EncodedRows
 from rolloutstore.store.frame_cache import frame_cache_of
 
 if TYPE_CHECKING:
@@ -27,19 +26,17 @@ _T = TypeVar("_T")
 _TRUSTED_BYTES = 1 << 26
 
 
-class SlotError(Exception):
-    """A slot's file cannot be read. That is damage, unless the store has moved on."""
-
-    def __init__(self, slot: int, damage: DamageError) -> None:
-        self.slot, self.damage = slot, damage
-
-
 class SlotStorage(NamedTuple):
-    """A Storage outside the kernel, whose failures name their slot."""
+    """A Storage, with what its failures and its cached frames are named after."""
 
     storage: Storage
     slot: int
-    failure: Callable[[int, BadFileError], SlotError]
+    damaged: Callable[[BadFileError], DamageError]
+
+    @property
+    def source(self) -> "Source | SlotStorage":
+        """Itself, unless the kernel reads the column."""
+        return self.storage.source or self
 
     def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
         if conversion.keep:
@@ -47,7 +44,7 @@ class SlotStorage(NamedTuple):
         try:
             return self.storage.gather(rows, count, out, runs, conversion)
         except BadFileError as error:
-            raise self.failure(self.slot, error) from None
+            raise self.damaged(error) from None
 
 
 class ColumnReader:
@@ -60,14 +57,14 @@ class ColumnReader:
         self._moved = np.zeros(len(snapshot.entries), bool)
         self._successor: ColumnReader | None = None
         # Weak, so that dropping a snapshot unmaps its files at once and frees those that were deleted.
-        reader = self._weak = weakref.proxy(self)
+        reader = weakref.proxy(self)
         self._table = SourceTable(len(snapshot.entries), self.column.row_bytes, lambda slot: reader.load(slot))
 
     def read(self, slots: Indices, rows: Indices, count: int = 1, *, cached: bool = False) -> NDArray[Any]:
         """A run of `count` rows from each of `rows`, as [*rows.shape, count, *row]. Negative rows give zeros."""
         if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES:
             used = np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist()
-            list(self.snapshot.files.each(self._open_unless_moved, used))
+            list(self.snapshot.files.each(lambda slot: self.visit(slot, np.array([0]), lambda *_: None), used))
         out = empty_rows(self.column, *rows.shape, count)
         self.gather(slots, rows, count, out, cached=cached)
         return out
@@ -105,10 +102,8 @@ class ColumnReader:
             try:
                 decoded = self._gather_own(slots, own, count, out, keeping, revisit)
                 break
-            except GatherError as error:
-                self._follow(self.failure(error.slot, bad_file(error)))
-            except SlotError as error:
-                self._follow(error)
+            except DamageError as damage:
+                self._follow(damage)
         if moved is not None and moved.any():
             successor, new_slots, new_rows = self._successor, np.zeros_like(slots), np.full_like(rows, SKIP)
             assert successor is not None
@@ -116,84 +111,71 @@ class ColumnReader:
             decoded += successor.gather(new_slots, new_rows, count, out, conversion, revisit, cached=cached)
         return decoded
 
-    def copy_to(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
-        """As Storage.copy_to, for consecutive episodes of one slot."""
-        try:
-            if not self._moved[slot]:
-                self._copy_own(writer, slot, bounds)
-        except SlotError as error:
-            self._follow(error)
-        if self._moved[slot] and (successor := self._successor):
-            slots, rows = self._relocate(successor, np.full(len(bounds) - 1, slot), bounds[:-1])
-            for new_slot, row, count in zip(slots.tolist(), rows, np.diff(bounds), strict=True):
-                successor.copy_to(writer, new_slot, np.array([row, row + count]))
+    def visit(self, slot: int, bounds: Indices, action: Callable[[Storage, Indices], _T]) -> list[_T]:
+        """Calls `action` with the storage and the bounds of consecutive episodes' rows, wherever those now lie.
 
-    def encoded(self, slot: int, start: int, stop: int) -> EncodedRows | None:
-        """As Storage.encoded, for rows of one episode."""
-        try:
-            if not self._moved[slot]:
-                return self._with_storage(slot, lambda storage: storage.encoded(start, stop))
-        except SlotError as error:
-            self._follow(error)
-        assert self._successor is not None
-        slots, rows = self._relocate(self._successor, np.array([slot]), np.array([start]))
-        return self._successor.encoded(int(slots[0]), int(rows[0]), int(rows[0]) + stop - start)
+        It may be called again after a BadFileError, which must therefore leave nothing half done.
+        """
+        if not self._moved[slot]:
+            try:
+                return [self._refetching(slot, lambda: action(self._open(slot).storage, bounds))]
+            except DamageError as damage:
+                self._follow(damage)
+        successor, results = self._successor, []
+        assert successor is not None
+        slots, rows = self._relocate(successor, np.full(len(bounds) - 1, slot), bounds[:-1])
+        for new_slot, row, count in zip(slots.tolist(), rows, np.diff(bounds), strict=True):
+            results += successor.visit(new_slot, np.array([row, row + count]), action)
+        return results
 
     def _gather_own(
         self, slots: Indices, rows: Indices, count: int, out: NDArray[Any], conversion: Conversion, revisit: int
     ) -> int:
-        return self._table.gather(slots, rows, count, out, conversion, revisit)
-
-    def _copy_own(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
-        """After a SlotError, the writer is as it was."""
-        self._with_storage(slot, lambda storage: storage.copy_to(writer, bounds))
-
-    def _with_storage(self, slot: int, action: Callable[[Storage], _T]) -> _T:
-        storage = self._storage(slot)
-        with self.snapshot.segments[slot].reading(self._location(slot).file):
-            return action(storage)
-
-    def _open_unless_moved(self, slot: int) -> None:
         try:
-            if not self._moved[slot]:
-                self._with_storage(slot, lambda storage: None)
-        except SlotError as error:
-            self._follow(error)
+            return self._table.gather(slots, rows, count, out, conversion, revisit)
+        except GatherError as error:
+            raise self._damaged(error) from None
 
-    def _location(self, slot: int) -> Location:
+    def _damaged(self, error: GatherError) -> DamageError:
+        return self.snapshot.segments[error.slot].damaged(self._file(error.slot), bad_file(error))
+
+    def _refetching(self, slot: int, action: Callable[[], _T]) -> _T:
+        return self.snapshot.segments[slot].refetching(self.snapshot.entries[slot], self._file(slot), action)
+
+    def _file(self, slot: int) -> str:
         entry = self.snapshot.entries[slot]
         if self.name not in entry.columns:
             raise UnknownColumnError(
                 f"The added column {self.name!r} is missing from {describe_ids(entry.id_span)}. "
                 "Run add_columns again to fill it in, then refresh()."
             )
-        return entry.columns[self.name]
+        return entry.columns[self.name].file
 
-    def _storage(self, slot: int) -> Storage:
-        self._location(slot)
-        try:
-            return self.snapshot.segments[slot].storage(self.snapshot.entries[slot], self.name, self.column)
-        except DamageError as damage:
-            raise SlotError(slot, damage) from None
+    def _open(self, slot: int) -> SlotStorage:
+        segment, file = self.snapshot.segments[slot], self._file(slot)
+        storage = segment.storage(self.snapshot.entries[slot], self.name, self.column)
+        return SlotStorage(storage, slot, partial(segment.damaged, file))
 
     def load(self, slot: int) -> Source | SlotStorage:
-        storage, reader = self._storage(slot), self._weak
+        opened = self._open(slot)
         self.snapshot.segments[slot].drop_when_closed(self._table, slot)
-        return storage.source or SlotStorage(storage, slot, lambda slot, error: reader.failure(slot, error))
+        return opened.source
 
-    def failure(self, slot: int, error: BadFileError) -> SlotError:
-        return SlotError(slot, self.snapshot.segments[slot].damaged(self._location(slot).file, error))
+    def _slot_of(self, damage: DamageError) -> int:
+        assert damage.segment is not None
+        return position_of(self.snapshot.entries, damage.segment.first_id)
 
-    def _follow(self, failure: SlotError) -> None:
-        """Has the slot's rows read from the latest snapshot from now on, or raises why they cannot be."""
-        entry = self.snapshot.entries[failure.slot]
+    def _follow(self, damage: DamageError) -> None:
+        """Has a segment's rows read from the latest snapshot from now on, or raises why they cannot be."""
+        slot = self._slot_of(damage)
+        entry = self.snapshot.entries[slot]
         try:
             latest = read_manifest(self.snapshot.files)
         except CorruptStoreError:
-            raise failure.damage from None
-        file, now = entry.columns[self.name].file, latest.segment_like(entry)
+            raise damage from None
+        file, now = self._file(slot), latest.segment_like(entry)
         if latest.uuid == self.snapshot.manifest.uuid and now and now.files.get(file) == entry.files[file]:
-            raise failure.damage from None
+            raise damage from None
         self._check_unchanged(latest)
         if now or latest.generation <= self.snapshot.manifest.generation:
             raise StaleStoreError(
@@ -201,12 +183,12 @@ class ColumnReader:
                 "Open it again."
             ) from None
         if any(evicted.name == entry.name for evicted in latest.evicted):
-            raise self._gone(failure.slot)
+            raise self._gone(slot)
         if self._successor is None or self._successor.snapshot.manifest.generation < latest.generation:
             later = self.snapshot.later(latest, evicted=True)
             self._check_unchanged(later.manifest)
             self._successor = later.reader(self.name)
-        self._moved[failure.slot] = True
+        self._moved[slot] = True
 
     def _check_unchanged(self, latest: Manifest) -> None:
         snapshot, name = self.snapshot, self.name
@@ -220,7 +202,7 @@ class ColumnReader:
         """The same rows of the same episodes in a later snapshot."""
         old, new, history = self.snapshot, successor.snapshot, self.column.history
         starts = old.first_rows(self.column)
-        stride = int(rows.max()) + int(starts.max()) + 1
+        stride = int(rows.max(initial=0)) + int(starts.max()) + 1
         here = np.searchsorted(old.slots * stride + starts - history, slots * stride + rows, "right") - 1
         there = np.searchsorted(new.ids, old.ids[here])
         is_gone = np.append(new.ids, -1)[there] != old.ids[here]

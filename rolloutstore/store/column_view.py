@@ -1,6 +1,6 @@
 """One column of some episodes, addressed by episode and step. Everything that reads rows goes through it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import UnknownColumnError
 from rolloutstore.format.schema import extra_rows, usual_row_bytes
-from rolloutstore.format.storage import ColumnWriter, joined_items, slices
+from rolloutstore.format.storage import Storage, joined_items, slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.draw import locate
 from rolloutstore.kernel.source import COPY, Conversion
@@ -110,7 +110,8 @@ class ColumnView:
     def encoded(self, episode: int, start: int, stop: int) -> EncodedRows | None:
         """As `read_run`, but still as JPEG or video. None where they are stored otherwise."""
         slot, first = (int(place[0]) for place in self.locate(np.array([episode]), np.array([start])))
-        return self._reader.encoded(slot, first, first + stop - start)
+        bounds = np.array([first, first + stop - start])
+        return self._reader.visit(slot, bounds, lambda storage, own: storage.encoded(*own.tolist()))[0]
 
     def video(self, episode: int, start: int, stop: int) -> VideoRows | None:
         """As one video. Rows that lie in several, as after a neighbour was deleted, are joined without loss."""
@@ -140,10 +141,10 @@ class ColumnView:
         for rows in self.scan(counts):
             yield from (items for _, items in joined_items(rows)) if self.column.is_ragged else [rows]
 
-    def copy_to(self, writer: ColumnWriter) -> None:
-        """Appends every episode whole. Every row passes its checksum, so that damage never gets a fresh one."""
+    def visit(self, action: Callable[[Storage, Indices], None]) -> None:
+        """As ColumnReader.visit, for every episode whole and in order."""
         slots, starts = self._episodes.slots, self._first_rows - self.column.history
         stops = starts + self._episodes.lengths + extra_rows(self.column)
         breaks = np.flatnonzero((slots[1:] != slots[:-1]) | (starts[1:] != stops[:-1])) + 1
         for first, end in pairwise([0, *breaks.tolist(), len(slots)] if len(slots) else []):
-            self._reader.copy_to(writer, int(slots[first]), np.append(starts[first:end], stops[end - 1]))
+            self._reader.visit(int(slots[first]), np.append(starts[first:end], stops[end - 1]), action)

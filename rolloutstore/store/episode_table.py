@@ -101,11 +101,3 @@ def conform(table: pa.Table, ids: Indices, values: Mapping[str, Column]) -> pa.T
         except (pa.ArrowException, KeyError):
             raise BadFileError(f"its {name!r} is not {column}") from None
     return pa.table(arrays)
-
-
-def values_of(table: pa.Table, row: int, values: Mapping[str, Column]) -> dict[str, NDArray[Any]]:
-    """The values that one episode has, each in its stored dtype."""
-    cells = {name: table[name].slice(row, 1).combine_chunks() for name in values}
-    return {
-        name: arrow.to_numpy(cell, values[name])[0, ...].copy() for name, cell in cells.items() if not cell.null_count
-    }

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,13 @@ from numpy.typing import NDArray
 from rolloutstore import platform
 from rolloutstore.format.codec_choice import has_encoded_frames
 from rolloutstore.format.codecs.cameras import holds_frames
+from rolloutstore.format.disk import write_all
 from rolloutstore.indices import Indices
 from rolloutstore.kernel import frames
 from rolloutstore.kernel.frames import Bytes
 from rolloutstore.kernel.source import SKIP, Conversion
 from rolloutstore.messages import inform
-from rolloutstore.store.cache_folder import CacheFolder, cache_folder
+from rolloutstore.store.cache_folder import CacheFolder, cache_folder, check_private
 
 if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
@@ -91,9 +92,8 @@ class FrameCache:
     def serve(self, slots: Indices, rows: Indices, out: NDArray[Any], conversion: Conversion) -> Indices:
         """Fills `out[i]` where it has row `rows[i]` of slot `slots[i]`. Returns `rows`, with SKIP for those."""
         try:
-            if not self._folder.is_held and self.takes_frames:
-                with self._folder.locked():
-                    pass
+            if self.takes_frames:
+                self._folder.hold()
             if (mapped := self._mapped()) is None:
                 return rows
             wanted = np.flatnonzero(rows >= 0)
@@ -108,9 +108,8 @@ class FrameCache:
         order = np.argsort(offsets, kind="stable")  # the kernel checks and renders a repeated frame once
         found, offsets, rows = found[order], offsets[order], rows.copy()
         places = wanted[found]
-        rows[places[frames.serve(mapped.data, self._column.shape, offsets, places, out, conversion, keys[found])]] = (
-            SKIP
-        )
+        is_served = frames.serve(mapped.data, self._column.shape, offsets, places, out, conversion, keys[found])
+        rows[places[is_served]] = SKIP
         return rows
 
     def keep(self, rows: Indices, decoded: Bytes, slot: int) -> None:
@@ -142,12 +141,12 @@ class FrameCache:
                 raise
         with file:
             frames.seal(decoded[:count], keys[:count])
-            _write(file, start, decoded[:count].reshape(-1).data)
+            write_all(file, start, decoded[:count].reshape(-1).data)
             for at, key in enumerate(keys[:count].tolist()):
                 bucket = key % len(mapped.table)
                 if 0 in (taken := mapped.table[bucket, :, 0].tolist()) and key not in taken:
                     entry = np.array([key, start + at * size], np.int64).tobytes()
-                    _write(file, _TABLE_AT + bucket * _BUCKET_BYTES + taken.index(0) * _ENTRY_BYTES, entry)
+                    write_all(file, _TABLE_AT + bucket * _BUCKET_BYTES + taken.index(0) * _ENTRY_BYTES, entry)
 
     def _file_with_room(self, frame_bytes: int, wanted: int) -> tuple[_Map | None, int]:
         """While the folder is locked. A file is begun anew if the store has outgrown its table, or left it behind."""
@@ -168,8 +167,8 @@ class FrameCache:
         self._path.touch(0o600)
         with open(self._path, "r+b", buffering=0) as file:
             # Real zeros, since reading a hole through a map can need space too. The file counts once it has its number.
-            _write(file, 0, bytes(table_bytes))
-            _write(file, 0, buckets.to_bytes(8, "little"))
+            write_all(file, 0, bytes(table_bytes))
+            write_all(file, 0, buckets.to_bytes(8, "little"))
         return self._mapped(), room - table_bytes
 
     def _is_mostly_of_other_files(self, mapped: _Map) -> bool:
@@ -185,7 +184,7 @@ class FrameCache:
         try:
             status = os.stat(self._path)
             if whole or not (mapped and os.path.samestat(mapped.status, status) and len(mapped.data) <= status.st_size):
-                self._folder.check_private()
+                check_private(self._folder.path.parent)
                 mapped = _map_of(self._path)
         except FileNotFoundError:
             mapped = None
@@ -222,13 +221,6 @@ def _map_of(path: Path) -> _Map | None:
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     table = data[_TABLE_AT : _TABLE_AT + buckets * _BUCKET_BYTES].view(np.int64).reshape(buckets, _WAYS, 2)
     return _Map(data, table, status)
-
-
-def _write(file: BinaryIO, offset: int, data: bytes | memoryview) -> None:
-    file.seek(offset)
-    rest = memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
 
 
 def _digest(*facts: object) -> int:

@@ -5,7 +5,6 @@ codec, that a gather may go straight to the kernel.
 """
 
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -14,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format.files import MISSING, BadFileError, DamageError
-from rolloutstore.format.storage import ColumnWriter, Storage, bad_file
 from rolloutstore.indices import Indices, expand_runs
 from rolloutstore.kernel.gather import SourceTable, runs_by_slot
-from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Source
-from rolloutstore.store.column_reader import ColumnReader, SlotError, SlotStorage
+from rolloutstore.kernel.source import SKIP, Conversion, GatherError
+from rolloutstore.store.column_reader import ColumnReader, SlotStorage
 
 if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
@@ -42,13 +40,10 @@ class _Fetched:
         self.period, self._reader = period, weakref.ref(reader)
         self.is_ready, self.is_asked = np.zeros((2, reader.groups), bool)
         self.is_complete = False
-        storages = self.storages = dict[int, Storage]()
-        proxy = weakref.proxy(reader)
-
-        def load(slot: int) -> Source | SlotStorage:
-            return storages[slot].source or SlotStorage(storages[slot], slot, lambda *failed: proxy.failure(*failed))
-
-        self.table = SourceTable(len(reader.snapshot.entries), reader.column.row_bytes, load)
+        opened = self.opened = dict[int, SlotStorage]()
+        self.table = SourceTable(
+            len(reader.snapshot.entries), reader.column.row_bytes, lambda slot: opened[slot].source
+        )
 
     def drop(self, slot: int) -> None:
         if (reader := self._reader()) is not None:
@@ -114,15 +109,15 @@ class LazyReader(ColumnReader):
 
     def _fetch(self, fetched: _Fetched, request: tuple[int, Indices]) -> None:
         slot, groups = request
-        if slot not in fetched.storages:
+        if slot not in fetched.opened:
             self.snapshot.segments[slot].drop_when_closed(fetched, slot)
-            fetched.storages.setdefault(slot, self._storage(slot))
-        shift, rows = self._shifts[slot], int(self._rows[slot])
+            fetched.opened.setdefault(slot, self._open(slot))
+        opened, shift, rows = fetched.opened[slot], self._shifts[slot], int(self._rows[slot])
         count = min(1 << int(shift), rows)
         try:
-            fetched.storages[slot].fetch(np.minimum((groups - self._firsts[slot]) << shift, rows - count), count)
+            opened.storage.fetch(np.minimum((groups - self._firsts[slot]) << shift, rows - count), count)
         except BadFileError as error:
-            raise self.failure(slot, error) from None
+            raise opened.damaged(error) from None
         fetched.is_ready[groups] = True
         fetched.is_complete = bool(fetched.is_ready.all())
 
@@ -137,12 +132,11 @@ class LazyReader(ColumnReader):
             return self._refetching(slots.item(runs[0]), gather)
         try:
             return gather()
-        except SlotError as error:
-            if error.damage.cause == MISSING:
+        except DamageError as damage:
+            if damage.cause == MISSING:
                 raise
-            self.snapshot.segments[error.slot].discard(
-                self.snapshot.entries[error.slot], self._location(error.slot).file
-            )
+            slot = self._slot_of(damage)
+            self.snapshot.segments[slot].discard(self.snapshot.entries[slot], self._file(slot))
         is_early = (np.arange(rows.size) < runs[len(runs) // 2]).reshape(rows.shape)
         halves = np.where(is_early, rows, SKIP), np.where(is_early, SKIP, rows)
         return sum(self._gather_own(slots, half, count, out, conversion, revisit) for half in halves)
@@ -158,31 +152,4 @@ class LazyReader(ColumnReader):
         try:
             return fetched.table.gather(slots, rows, count, out, conversion, revisit)
         except GatherError as error:
-            raise self.failure(error.slot, bad_file(error)) from None
-
-    def _copy_own(self, writer: ColumnWriter, slot: int, bounds: Indices) -> None:
-        mark = writer.mark()
-
-        def copy(storage: Storage) -> None:
-            try:
-                storage.copy_to(writer, bounds)
-            except BadFileError:
-                writer.roll_back(mark)
-                raise
-
-        self._with_storage(slot, copy)
-
-    def _with_storage(self, slot: int, action: Callable[[Storage], _T]) -> _T:
-        return self._refetching(slot, lambda: action(self._storage(slot)))
-
-    def _refetching(self, slot: int, action: Callable[[], _T]) -> _T:
-        def read() -> _T:
-            try:
-                return action()
-            except SlotError as error:
-                raise error.damage from None
-
-        try:
-            return self.snapshot.segments[slot].refetching(self.snapshot.entries[slot], self._location(slot).file, read)
-        except DamageError as damage:
-            raise SlotError(slot, damage) from None
+            raise self._damaged(error) from None

@@ -16,7 +16,7 @@ from rolloutstore.format.codecs import registry
 from rolloutstore.format.files import BadFileError, DamageError, FileBytes, Files, Provenance, damage_error, refetching
 from rolloutstore.format.manifest import MANIFEST, MANIFEST_COPY
 from rolloutstore.format.schema import Column
-from rolloutstore.format.segment import SEGMENTS, Location, SegmentEntry, describe_ids, is_shard, top_name
+from rolloutstore.format.segment import Location, SegmentEntry, is_shard, top_name
 from rolloutstore.format.storage import Storage
 from rolloutstore.indices import Indices
 from rolloutstore.store import episode_table
@@ -40,7 +40,7 @@ class OpenSegment:
     def __init__(self, files: Files, entry: SegmentEntry, uuid: str, folder: str | None = None) -> None:
         """`folder` is where a segment lies that is not committed yet."""
         self._files, self._entry, self._uuid = files, entry, uuid
-        self._folder = f"{SEGMENTS}/{entry.name}" if folder is None else folder
+        self._folder = folder or entry.folder
         self._opened: dict[str, FileBytes] = {}
         self._checked: dict[str, NDArray[np.uint8]] = {}  # outlives the maps
         self._storages: dict[tuple[str, str | None], tuple[Location, Storage]] = {}
@@ -59,8 +59,7 @@ class OpenSegment:
         )
 
     def damaged(self, file: str, cause: object) -> DamageError:
-        name = f"{self._folder}/{file}"
-        return damage_error(self._files.describe(name), name, cause, describe_ids(self._entry.id_span))
+        return damage_error(self._files, f"{self._folder}/{file}", cause, self._entry)
 
     @contextmanager
     def reading(self, file: str) -> Iterator[None]:
@@ -79,11 +78,6 @@ class OpenSegment:
             except BadFileError as error:
                 raise self.damaged(file, error) from None
         return self._lengths
-
-    @property
-    def bounds(self) -> Indices:
-        """The steps before each episode and after the last."""
-        return np.append(0, np.cumsum(self.lengths()))
 
     def stored_table(self) -> pa.Table:
         if self._table is None:

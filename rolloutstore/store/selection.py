@@ -38,6 +38,7 @@ class Filter:
     """Episodes for which the condition is null do not match."""
 
     expression: "Expression"
+    splits = ()
 
     def positions(self, table: pa.Table) -> Indices:
         if not len(table) and table.num_columns == 3:
@@ -83,6 +84,10 @@ class Split:
     repeat: int  # how many splits with the same key these episodes went through before
     limit: tuple[float, int] = (0.0, 0)  # a draw, and a code that settles ties
     held_out: bool = True
+
+    @property
+    def splits(self) -> tuple[str]:
+        return (split_key(self.seed, self.by),)
 
     def positions(self, table: pa.Table) -> Indices:
         """Episodes that lack the value are on neither side."""
@@ -143,13 +148,7 @@ def split_key(seed: int, by: str) -> str:
 
 def split_keys(steps: Iterable["Step"]) -> tuple[str, ...]:
     """Of the splits that a view's episodes went through."""
-    keys: list[str] = []
-    for step in steps:
-        if isinstance(step, Split):
-            keys.append(split_key(step.seed, step.by))
-        elif isinstance(step, Chosen):
-            keys += step.splits
-    return tuple(keys)
+    return tuple(key for step in steps for key in step.splits)
 
 
 def _codes(keys: pa.ChunkedArray) -> NDArray[np.uint64]:

@@ -1,6 +1,5 @@
 """Some episodes of a store, as it was at one moment. Everything that reads rows or values starts here."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -69,13 +68,13 @@ class Snapshot:
 
     def take(self, positions: Indices) -> "Snapshot":
         """These episodes, in this order."""
-        taken = copy.copy(self)
-        taken._choose(self._arrays.take(positions, axis=1))  # noqa: SLF001
-        return taken
+        return self._with(self._arrays.take(positions, axis=1), self._shared)
 
-    def __copy__(self) -> "Snapshot":
+    def _with(self, arrays: Indices, shared: dict[object, Any]) -> "Snapshot":
+        """What a snapshot caches gets no `shared`: a reference back would keep files mapped until cycles are freed."""
         twin = object.__new__(Snapshot)
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _shared=shared)
+        twin._choose(arrays)
         return twin
 
     def __len__(self) -> int:
@@ -100,9 +99,7 @@ class Snapshot:
         if name not in self._views:
             if name not in self.schema.columns:
                 raise self.unknown(name, self.schema.visible)
-            self._views[name] = ColumnView(
-                self._without_caches(self._arrays), self.reader(name), self.marked_missing(name)
-            )
+            self._views[name] = ColumnView(self._with(self._arrays, {}), self.reader(name), self.marked_missing(name))
         return self._views[name]
 
     def unknown(self, name: str, known: Iterable[str]) -> UnknownColumnError:
@@ -117,16 +114,9 @@ class Snapshot:
         """Of the column in all segments, whichever episodes were taken."""
         if (key := ("reader", name)) not in self._shared:
             kind = LazyReader if self.files.is_lazy else ColumnReader
-            self._shared[key] = kind(self._without_caches(self._every_episode), name)
+            self._shared[key] = kind(self._with(self._every_episode, {}), name)
         reader: ColumnReader = self._shared[key]
         return reader
-
-    def _without_caches(self, arrays: Indices) -> "Snapshot":
-        """For what this snapshot caches. A reference back would keep files mapped until Python collects cycles."""
-        bare = copy.copy(self)
-        bare._shared = {}  # noqa: SLF001
-        bare._choose(arrays)  # noqa: SLF001
-        return bare
 
     def first_rows(self, column: Column) -> Indices:
         """The row of each episode's step 0 in its segment's file."""
@@ -169,7 +159,9 @@ class Snapshot:
 
     def values(self, position: int) -> dict[str, NDArray[Any]]:
         """The per-episode values that one episode has, each in its stored dtype."""
-        return episode_table.values_of(self.take(np.array([position])).table(), 0, self.schema.values)
+        table, values = self.take(np.array([position])).table(), self.schema.values
+        given = [name for name in values if not table[name].null_count]
+        return {name: arrow.to_numpy(table[name].combine_chunks(), values[name])[0, ...].copy() for name in given}
 
     def latest(self) -> "Snapshot | None":
         """The whole store as it is now, or None if it has not changed."""

@@ -11,21 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Self
 
 from rolloutstore.arguments import integers, listed, whole_number
-from rolloutstore.errors import (
-    ArgumentError,
-    OutOfRangeError,
-    UnknownEpisodeError,
-    unknown_column,
-)
+from rolloutstore.errors import ArgumentError, CorruptStoreError, OutOfRangeError, UnknownEpisodeError, unknown_column
 from rolloutstore.format import arrow
 from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.indices import IdRuns, Indices, expand_runs, find_ids
-from rolloutstore.store import verify
 from rolloutstore.store.episode import Episode, as_positions, own_copies
 from rolloutstore.store.episode import read_only as read_only_copy
 from rolloutstore.store.selection import Chosen, Step, filter_of, split_keys, split_of
 from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.store.stats import Stats, column_stats
+from rolloutstore.store.verify import find_damage
 from rolloutstore.urls import Url
 
 if TYPE_CHECKING:
@@ -144,7 +139,7 @@ class ReadOnlyStore:
         >>> train, validation = store.split(0.2, seed=0)
         """
         seed = whole_number("seed", seed)
-        rest, held_out = split_of(self.episodes, fraction, seed, by or "id", bool(exact), self._splits())
+        rest, held_out = split_of(self.episodes, fraction, seed, by or "id", bool(exact), splits_of(self))
         return self._narrowed(rest), self._narrowed(held_out)
 
     def stats(self, name: str, *, quantiles: Sequence[float] = ()) -> Stats:
@@ -183,7 +178,8 @@ class ReadOnlyStore:
 
         >>> store.verify()
         """
-        verify.verify(self._snapshot.files)
+        if found := find_damage(self._snapshot.files):
+            raise CorruptStoreError("\n".join(map(str, found)))
 
     def __repr__(self) -> str:
         lines = [f"<Store {str(self.path)!r}: {len(self):,} episodes, {self.num_steps:,} steps"]
@@ -207,13 +203,10 @@ class ReadOnlyStore:
             )
         return positions
 
-    def _splits(self) -> tuple[str, ...]:
-        """The keys of the splits that chose these episodes, also before they were saved here."""
-        return self._snapshot.manifest.splits + split_keys(self._steps)
-
 
 def splits_of(store: ReadOnlyStore) -> tuple[str, ...]:
-    return store._splits()  # noqa: SLF001
+    """The keys of the splits that chose its episodes, also before they were saved here."""
+    return snapshot_of(store).manifest.splits + split_keys(store._steps)  # noqa: SLF001
 
 
 def snapshot_of(store: ReadOnlyStore | Episode) -> Snapshot:

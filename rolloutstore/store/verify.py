@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from rolloutstore.errors import CorruptStoreError
 from rolloutstore.format.files import DamageError, Files, files_at
 from rolloutstore.format.manifest import (
-    ATTACHMENTS,
     MANIFEST_COPY,
     MAX_MANIFEST_BYTES,
     Manifest,
@@ -17,51 +14,30 @@ from rolloutstore.format.manifest import (
     read_manifest,
     read_side_file,
 )
-from rolloutstore.format.manifest_document import SideFile, parse_document
-from rolloutstore.format.segment import SEGMENTS, SegmentEntry, is_shard
+from rolloutstore.format.manifest_document import parse_document
+from rolloutstore.format.segment import SegmentEntry, is_shard
 from rolloutstore.store.open_segment import OpenSegment
 
 
-@dataclass(frozen=True)
-class Damage:
-    error: DamageError
-    segment: SegmentEntry | None = None  # None for the manifest's own files, and attachments
-
-    @property
-    def file(self) -> str:
-        return self.error.file
-
-
-def find_damage(store: Path | Files, on_segment: Callable[[SegmentEntry], object] | None = None) -> list[Damage]:
+def find_damage(store: Path | Files, on_segment: Callable[[SegmentEntry], object] | None = None) -> list[DamageError]:
+    found: dict[str, DamageError] = {}
     with files_at(store).uncached() as files:
-        return _find_damage(files, on_segment)
-
-
-def _find_damage(files: Files, on_segment: Callable[[SegmentEntry], object] | None) -> list[Damage]:
-    manifest = read_manifest(files)
-    found: dict[str, Damage] = {}
-    for group in _groups(manifest.segments, files.room // 4):
-        for entry, damage in zip(group, files.each(partial(_check_segment, files, manifest), group), strict=True):
-            found |= damage
-            if on_segment:
-                on_segment(entry)
-    for name, listed in side_files(manifest).items():
-        with _noting(found):
-            read_side_file(files, name, listed)
-    if manifest.generation:  # a store's creation may have been cut short between the two files
-        with _noting(found), naming_damage(files, MANIFEST_COPY):
-            if parse_document(files.read(MANIFEST_COPY, MAX_MANIFEST_BYTES)).uuid != manifest.uuid:
-                raise ValueError("it belongs to another store")
-    # Files that another process has retired meanwhile are no longer the store's.
-    latest = read_manifest(files)
-    named = {f"{SEGMENTS}/{entry.name}/{file}" for entry in latest.segments for file in entry.files}
-    named |= {MANIFEST_COPY, *side_files(latest)}
+        manifest = read_manifest(files)
+        for group in _groups(manifest.segments, files.room // 4):
+            for entry, damage in zip(group, files.each(partial(_check_segment, files, manifest), group), strict=True):
+                found |= damage
+                if on_segment:
+                    on_segment(entry)
+        for name, file in manifest.side_files.items():
+            with _noting(found):
+                read_side_file(files, name, file)
+        if manifest.generation:  # a store's creation may have been cut short between the two files
+            with _noting(found), naming_damage(files, MANIFEST_COPY):
+                if parse_document(files.read(MANIFEST_COPY, MAX_MANIFEST_BYTES)).uuid != manifest.uuid:
+                    raise ValueError("it belongs to another store")
+        # Files that another process has retired meanwhile are no longer the store's.
+        named = {MANIFEST_COPY, *read_manifest(files).files}
     return [damage for file, damage in found.items() if file in named]
-
-
-def side_files(manifest: Manifest) -> dict[str, SideFile]:
-    attachments = {f"{ATTACHMENTS}/{listed.file}": listed for listed in manifest.attachments.values()}
-    return attachments | {file: page.listed for page in manifest.pages for file in page.files}
 
 
 def _groups(entries: Iterable[SegmentEntry], limit: int) -> Iterator[list[SegmentEntry]]:
@@ -78,8 +54,8 @@ def _groups(entries: Iterable[SegmentEntry], limit: int) -> Iterator[list[Segmen
     yield group
 
 
-def _check_segment(files: Files, manifest: Manifest, entry: SegmentEntry) -> dict[str, Damage]:
-    segment, found = OpenSegment(files, entry, manifest.uuid), dict[str, Damage]()
+def _check_segment(files: Files, manifest: Manifest, entry: SegmentEntry) -> dict[str, DamageError]:
+    segment, found = OpenSegment(files, entry, manifest.uuid), dict[str, DamageError]()
 
     def check(file: str) -> None:
         if file == entry.table:
@@ -91,19 +67,14 @@ def _check_segment(files: Files, manifest: Manifest, entry: SegmentEntry) -> dic
                 segment.storage(entry, name, manifest.schema.columns[name]).verify()
 
     for file in entry.files:
-        with _noting(found, entry):
+        with _noting(found):
             segment.refetching(entry, file, partial(check, file))
     return found
 
 
 @contextmanager
-def _noting(found: dict[str, Damage], entry: SegmentEntry | None = None) -> Iterator[None]:
+def _noting(found: dict[str, DamageError]) -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        found.setdefault(error.file, Damage(error.with_traceback(None), entry))
-
-
-def verify(store: Path | Files) -> None:
-    if found := find_damage(store):
-        raise CorruptStoreError("\n".join(str(damage.error) for damage in found))
+        found.setdefault(error.file, error.with_traceback(None))

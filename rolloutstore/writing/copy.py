@@ -1,8 +1,11 @@
 """Copies the episodes of stores or views into a new store."""
 
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Schema, b
 from rolloutstore.indices import Indices
 from rolloutstore.pictures import Size
 from rolloutstore.store.snapshot import Snapshot
+from rolloutstore.store.store import ReadOnlyStore, snapshot_of, splits_of
 from rolloutstore.writing.new_segment import SEGMENT_BYTES, StagedSegment
 from rolloutstore.writing.rewrite import has_lost_frames, resized_column, rewrite, stored_alike, working_bytes
 from rolloutstore.writing.staging import new_path
@@ -26,9 +30,8 @@ _DIFFERING = "merged_attrs"
 
 
 def copy_episodes(
-    sources: Sequence[Snapshot],
+    stores: Sequence[ReadOnlyStore],
     path: Path,
-    splits: tuple[str, ...],
     *,
     codec: CodecArgument | None,
     columns: Sequence[str] | None = None,
@@ -37,6 +40,8 @@ def copy_episodes(
     alignment: str | None = None,
 ) -> None:
     """The new store appears whole or not at all. By default, one source that is in the order of its ids keeps them."""
+    sources = list(map(snapshot_of, stores))
+    splits = tuple(reduce(or_, (Counter(splits_of(store)) for store in stores)).elements())
     choice, schema = CodecChoice(codec), _narrowed(_common_schema(sources), columns)
     sizes = _new_sizes(schema, picture_sizes(resize))
     schema = replace(schema, columns={name: resized_column(c, sizes.get(name)) for name, c in schema.columns.items()})

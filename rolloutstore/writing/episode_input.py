@@ -126,12 +126,7 @@ def _from_python(name: str, value: Any, stored: Column | None) -> NDArray[Any]:
     items = list(leaf_items(value))
     if any(isinstance(item, str) for item in items):
         return np.array(value, TEXT)
-    try:
-        array = exact_array(name, value)
-    except SchemaError:
-        raise
-    except ValueError:
-        raise SchemaError(f"The rows of {name!r} differ in shape past their first axis. Pad them.") from None
+    array = exact_array(name, value, f"The rows of {name!r} differ in shape past their first axis. Pad them.")
     typed = {np.asarray(item).dtype for item in items if has_dtype(item)}
     if array.dtype.kind not in "biuf" or (len(typed) == 1 and all(map(has_dtype, items))):
         return array

@@ -8,12 +8,11 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 
 from rolloutstore import platform
 from rolloutstore.format import disk
-from rolloutstore.format.manifest import ATTACHMENTS, LOCK, PAGES, Manifest, read_manifest
+from rolloutstore.format.manifest import ATTACHMENTS, LOCK, PAGES, Manifest, position_of, read_manifest
 from rolloutstore.format.manifest_document import SIDE_FILE_NAME
 from rolloutstore.format.segment import SEGMENT_NAME, SEGMENTS, SegmentEntry, top_name
 from rolloutstore.writing.staging import is_alive, staging_folders
@@ -44,10 +43,8 @@ def collect(root: Path, grace: float | None = None, inside: Iterable[SegmentEntr
         # Listing is slow, so it is done outside the lock, and what it finds is checked again inside.
         found = [path for path in unnamed(root, read_manifest(root), inside) if _changed_by(path, deadline)]
     with transaction(root) as change:
-        side_files = _side_files(change.manifest) if found else set()
-        doomed = [
-            path for path in found if not _is_named(change.manifest, side_files, path) and _changed_by(path, deadline)
-        ]
+        used = {folder: _used_in(folder, change.manifest) for folder in {path.parent for path in found}}
+        doomed = [path for path in found if path.name not in used[path.parent] and _changed_by(path, deadline)]
         if doomed:
             platform.sync(root)  # a writer may have died before the manifest that retires them was durable
         # A name of a later generation is from a commit that died, and the next commit may take it again.
@@ -61,12 +58,13 @@ def collect(root: Path, grace: float | None = None, inside: Iterable[SegmentEntr
 
 def unnamed(root: Path, manifest: Manifest, inside: Iterable[SegmentEntry] | None = None) -> Iterator[Path]:
     """The segments, column files, pages and attachments on disk that the manifest does not use."""
-    yield from _others(root, root / SEGMENTS, SEGMENT_NAME, map(attrgetter("name"), manifest.segments))
-    for folder in (ATTACHMENTS, PAGES):
-        named = (name for parent, name in _side_files(manifest) if parent == folder)
-        yield from _others(root, root / folder, SIDE_FILE_NAME, named)
-    for entry in manifest.segments if inside is None else inside:
-        yield from _others(root, root / SEGMENTS / entry.name, _COLUMN_FILE, map(top_name, entry.files))
+    entries = manifest.segments if inside is None else filter(manifest.segment_like, inside)
+    patterns = {SEGMENTS: SEGMENT_NAME, ATTACHMENTS: SIDE_FILE_NAME, PAGES: SIDE_FILE_NAME}
+    for name, pattern in (patterns | {entry.folder: _COLUMN_FILE for entry in entries}).items():
+        folder = root / name
+        with suppress(FileNotFoundError, NotADirectoryError):
+            others = sorted(set(os.listdir(folder)) - _used_in(folder, manifest))
+            yield from (folder / other for other in others if re.match(pattern, other) and is_inside(root, folder))
 
 
 def delete(root: Path, path: Path) -> None:
@@ -79,27 +77,13 @@ def delete(root: Path, path: Path) -> None:
                 path.unlink()
 
 
-def _others(root: Path, folder: Path, pattern: str, named: Iterable[str]) -> list[Path]:
-    try:
-        names = set(os.listdir(folder)).difference(named)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return [folder / name for name in sorted(names) if re.match(pattern, name) and is_inside(root, folder)]
-
-
-def _side_files(manifest: Manifest) -> set[tuple[str, ...]]:
-    pages = (tuple(file.split("/")) for page in manifest.pages for file in page.files)
-    return {*pages, *((ATTACHMENTS, listed.file) for listed in manifest.attachments.values())}
-
-
-def _is_named(manifest: Manifest, side_files: set[tuple[str, ...]], path: Path) -> bool:
-    if path.parent.name in (ATTACHMENTS, PAGES):
-        return (path.parent.name, path.name) in side_files
-    folder = path if path.parent.name == SEGMENTS else path.parent
-    entry = manifest.segment_from(int(folder.name.partition("-")[0]))
-    if entry is None or entry.name != folder.name:
-        return False
-    return folder == path or path.name in map(top_name, entry.files)
+def _used_in(folder: Path, manifest: Manifest) -> set[str]:
+    if folder.name == SEGMENTS:
+        return {entry.name for entry in manifest.segments}
+    if folder.name in (ATTACHMENTS, PAGES):
+        return {name.removeprefix(f"{folder.name}/") for name in manifest.side_files}
+    at = position_of(manifest.segments, int(folder.name.partition("-")[0]))
+    return {top_name(file) for e in manifest.segments[at : at + 1] if e.name == folder.name for file in e.files}
 
 
 def _generation(path: Path) -> int:

@@ -55,10 +55,6 @@ class ColumnFiles:
                 file = f"{stem}.arrow" if joining or extra_rows(column) or column.is_ragged else STEPS_FILE
                 self._tables.setdefault(file, {})[name] = writer
 
-    @property
-    def varying_bytes(self) -> int:
-        return sum(writer.varying_bytes for fields in self._tables.values() for writer in fields.values())
-
     def switch(self, name: str, encoding: Encoding) -> None:
         """Has the next rows of a column of frames stored under another encoding."""
         if isinstance(writer := self.writers[name], PartsWriter):
@@ -153,12 +149,8 @@ def as_values(meta: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 
 
 def _as_value(name: str, value: Any) -> NDArray[Any]:
-    try:
-        array = np.array(value, TEXT) if isinstance(value, str) else exact_array(name, value)
-    except SchemaError:
-        raise
-    except ValueError:
-        raise SchemaError(f"The per-episode value {name!r} is ragged. Give a number, string or array.") from None
+    if_ragged = f"The per-episode value {name!r} is ragged. Give a number, string or array."
+    array = np.array(value, TEXT) if isinstance(value, str) else exact_array(name, value, if_ragged)
     if array.dtype.kind in "OUT" and not array.shape:
         check_text(array.item(), f"The per-episode value {name!r}, which is not numeric,")
     return array
@@ -244,7 +236,7 @@ class SegmentBuilder:
         self._directory, self._choice = directory, CodecChoice(codec)
         self._files: ColumnFiles | None = None
         self._records: list[episode_table.Record] = []
-        self._fixed_bytes = self._steps = 0
+        self._value_bytes = 0
         self.schema = Schema()
 
     @property
@@ -252,17 +244,9 @@ class SegmentBuilder:
         return len(self._records)
 
     @property
-    def raw_bytes(self) -> int:
-        return self._fixed_bytes + (self._files.varying_bytes if self._files else 0)
-
-    @property
     def working_bytes(self) -> int:
-        """What counts towards a segment's size: `raw_bytes`, but JPEG and video frames as they are stored."""
-        total = self.raw_bytes
-        for name, column in self.schema.columns.items():
-            if self._files and (size := self._files.writers[name].encoded_bytes) is not None:
-                total += size - (self._steps + self.episodes * extra_rows(column)) * column.row_bytes
-        return total
+        writers = self._files.writers.values() if self._files else ()
+        return self._value_bytes + sum(writer.working_bytes for writer in writers)
 
     def add(self, episode: EpisodeData) -> None:
         """Adds the whole episode or, on any exception, none of it."""
@@ -274,18 +258,17 @@ class SegmentBuilder:
             encodings = {name: self._choice.encoding_for(name, column) for name, column in schema.columns.items()}
             with writing(self._directory):
                 self._files = ColumnFiles(self._directory, schema.columns, encodings)
-        marks, before = self._files.mark(), (len(self._records), self.schema, self._fixed_bytes, self._steps)
+        marks, before = self._files.mark(), (len(self._records), self.schema, self._value_bytes)
         try:
             for name, column in schema.columns.items():
                 pieces = [rows for rows in (episode.history.get(name), episode.columns[name]) if rows is not None]
                 append_episode(self._files.writers[name], name, column, pieces, self._directory)
             self._records.append(record)
-            self.schema, self._steps = schema, self._steps + episode.length
-            self._fixed_bytes += sum((episode.length + extra_rows(c)) * c.row_bytes for c in schema.columns.values())
-            self._fixed_bytes += sum(len(v.item()) if v.dtype == TEXT else v.nbytes for v in record.values.values())
+            self.schema = schema
+            self._value_bytes += sum(len(v.item()) if v.dtype == TEXT else v.nbytes for v in record.values.values())
         except BaseException:
             self._files.roll_back(marks)
-            count, self.schema, self._fixed_bytes, self._steps = before
+            count, self.schema, self._value_bytes = before
             del self._records[count:]
             raise
 
@@ -295,5 +278,5 @@ class SegmentBuilder:
         return finish_segment(self._files, episode_table.to_arrays(self._records, self.schema.values), self.schema)
 
     def abort(self) -> None:
-        self._files, self._records, self.schema, self._fixed_bytes, self._steps = None, [], Schema(), 0, 0
+        self._files, self._records, self.schema, self._value_bytes = None, [], Schema(), 0
         shutil.rmtree(self._directory, ignore_errors=True)

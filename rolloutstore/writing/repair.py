@@ -28,12 +28,12 @@ from rolloutstore.format.manifest import (
     read_side_file,
     write_manifest,
 )
-from rolloutstore.format.segment import SEGMENTS, SegmentEntry, top_name
+from rolloutstore.format.segment import SegmentEntry, top_name
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Indices
 from rolloutstore.store.column_view import ColumnView
 from rolloutstore.store.snapshot import snapshot_of_segments
-from rolloutstore.store.verify import Damage, find_damage
+from rolloutstore.store.verify import find_damage
 from rolloutstore.writing import garbage
 from rolloutstore.writing.new_segment import StagedSegment
 from rolloutstore.writing.rewrite import rewrite
@@ -48,7 +48,7 @@ class Repair:
     """What was wrong, and what it cost."""
 
     folder: Path
-    damage: list[Damage] = field(default_factory=list)
+    damage: list[DamageError] = field(default_factory=list)
     lost_episodes: list[int] = field(default_factory=list)
     lost_columns: dict[str, list[int]] = field(default_factory=dict)  # added ones, whose episodes stay
 
@@ -94,7 +94,7 @@ def _restore_manifest(root: Path, report: Repair) -> None:
             for path in (root / MANIFEST, *garbage.unnamed(root, manifest)):
                 _preserve(root, path, report)
             write_manifest(root, manifest)
-            report.damage.append(Damage(lost))
+            report.damage.append(lost)
 
 
 def _salvaged(root: Path, name: str) -> Manifest:
@@ -117,13 +117,13 @@ def _salvaged_copy(root: Path, error: DamageError) -> Manifest:
 def _restore_page(root: Path, page: Page, report: Repair) -> None:
     for file, twin in itertools.permutations(page.files):
         try:
-            read_side_file(LocalFiles(root), file, page.listed)
+            read_side_file(LocalFiles(root), file, page.listed.entry)
         except DamageError as error:
             _preserve(root, root / file, report)
             (root / file).unlink(missing_ok=True)  # or the link that preserves it would be written over
             disk.write_durably(root / file, (root / twin).read_bytes())
             platform.sync((root / file).parent)
-            report.damage.append(Damage(error))
+            report.damage.append(error)
 
 
 def _repair_root_file(root: Path, file: str, report: Repair) -> None:
@@ -145,7 +145,7 @@ def _repair_segment(root: Path, damaged: SegmentEntry, files: Collection[str], r
     with Staging(root) as staging:
         pieces = [] if entry.table in files else _salvage(root, manifest, entry, files, staging)
         lost = np.setdiff1d(entry.ids()[entry.is_live()], np.concatenate([[], *(ids for ids, _ in pieces)]))
-        folder = root / SEGMENTS / entry.name
+        folder = root / entry.folder
         # A lost episode's sound columns are kept too, with the manifest that says how to read them.
         aside = [folder] if len(lost) else [folder / file for file in files]
         with transaction(root) as change:

@@ -1,8 +1,9 @@
 """Copies stored episodes into a new segment, column by column. Compaction, repair, saving and merging share it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,18 @@ from numpy.typing import NDArray
 
 from rolloutstore import pictures
 from rolloutstore.format.codec_choice import CodecChoice, automatic, encoding_of, has_encoded_frames
-from rolloutstore.format.codecs.cameras import VIDEO
+from rolloutstore.format.codecs.cameras import VIDEO, as_damage
 from rolloutstore.format.codecs.chunks import AUTO
 from rolloutstore.format.codecs.parts import PARTS
 from rolloutstore.format.codecs.table import ARROW
 from rolloutstore.format.disk import FileEntry
+from rolloutstore.format.files import BadFileError
 from rolloutstore.format.manifest import Manifest
 from rolloutstore.format.schema import Column, Schema, extra_rows
 from rolloutstore.format.segment import Location, SegmentEntry, gaps_of
-from rolloutstore.format.storage import ColumnWriter, Encoding, Written, blank_rows, slices
+from rolloutstore.format.storage import ColumnWriter, Encoding, Storage, blank_rows, slices
 from rolloutstore.indices import Indices
 from rolloutstore.media.encode import encode_exactly
-from rolloutstore.media.encoded import EncodedRows
 from rolloutstore.media.video import VideoRows
 from rolloutstore.pictures import Size
 from rolloutstore.store.episode_table import large_integers
@@ -60,13 +61,10 @@ def rewrite(
     with writing(directory):
         files = ColumnFiles(directory, columns, encodings)
         for name, writer in files.writers.items():
-            if columns[name] != stored[name]:
-                episodes.column(name).copy_to(_Resizing(writer, name, sizes[name]))
-            elif drops_hidden_frames and any(may_hold_video(entry.columns[name]) for entry in entries):
-                for run in consecutive_runs(episodes):
-                    run.column(name).copy_to(_WithoutHiddenFrames(writer))
-            else:
-                episodes.column(name).copy_to(writer)
+            resize = partial(pictures.resized_column, name, size=sizes[name]) if columns[name] != stored[name] else None
+            drops = drops_hidden_frames and any(may_hold_video(entry.columns[name]) for entry in entries)
+            for run in consecutive_runs(episodes) if drops else [episodes]:
+                run.column(name).visit(partial(_copy_rows, writer, resize=resize, drops_hidden_frames=drops))
     table = episodes.stored_table().drop_columns("id")
     arrays = {name: table[name].combine_chunks() for name in table.schema.names if table[name].null_count < len(table)}
     values = episodes.schema.values
@@ -114,7 +112,7 @@ class ColumnPatch:
     ) -> None:
         self.directory, self._segment, self._entry, self._columns = directory, segment, entry, columns
         self._keys, self._drops_hidden_frames = stored_as or {name: name for name in columns}, drops_hidden_frames
-        self._steps_before = segment.bounds
+        self._steps_before: Indices = np.append(0, np.cumsum(segment.lengths()))
         self._old: dict[str, Encoding] = {}
         self._new: dict[str, Encoding] = {}
         for name, column in columns.items():
@@ -153,8 +151,8 @@ class ColumnPatch:
         with writing(self.directory):
             if key in self._entry.columns:
                 with self._segment.reading(self._entry.columns[key].file):
-                    target = _WithoutHiddenFrames(writer) if self._drops_hidden_frames else writer
-                    self._segment.storage(self._entry, key, column).copy_to(target, bounds)
+                    storage = self._segment.storage(self._entry, key, column)
+                    _copy_rows(writer, storage, bounds, drops_hidden_frames=self._drops_hidden_frames)
                 return
             writer.announce(np.diff(bounds))
             for part in slices(int(bounds[-1] - bounds[0]), column.row_bytes):
@@ -220,59 +218,54 @@ def working_bytes(entry: SegmentEntry, schema: Schema, choice: CodecChoice | Non
     return total * entry.live_steps // entry.steps
 
 
-class _Passing(ColumnWriter):
-    """Stands before another writer, to change rows on their way."""
+def _copy_rows(
+    writer: ColumnWriter,
+    storage: Storage,
+    bounds: Indices,
+    *,
+    resize: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
+    drops_hidden_frames: bool,
+) -> None:
+    """Appends all the episodes between these bounds, or none. Encoded frames stay so if the writer takes them.
 
-    def __init__(self, writer: ColumnWriter) -> None:
-        self._writer = writer
-
-    def announce(self, counts: Indices) -> None:
-        self._writer.announce(counts)
-
-    def append(self, rows: NDArray[Any]) -> None:
-        self._writer.append(rows)
-
-    def mark(self) -> Any:
-        return self._writer.mark()
-
-    def roll_back(self, mark: Any) -> None:
-        self._writer.roll_back(mark)
-
-    def finish(self) -> Written:
-        return self._writer.finish()
-
-
-class _Resizing(_Passing):
-    def __init__(self, writer: ColumnWriter, name: str, size: Size) -> None:
-        super().__init__(writer)
-        self._name, self._size = name, size
-
-    def append(self, rows: NDArray[Any]) -> None:
-        self._writer.append(pictures.resized_column(self._name, rows, self._size))
+    Every row passes its checksum, so that damage never gets a fresh one.
+    """
+    mark = writer.mark()
+    try:
+        for part, own in storage.parts(bounds):
+            start, stop = int(own[0]), int(own[-1])
+            with as_damage():
+                frames = None if resize else part.encoded(start, stop)
+                if frames is not None and writer.takes(frames):
+                    if drops_hidden_frames and isinstance(frames, VideoRows):
+                        _append_without_hidden_frames(writer, frames)
+                    else:
+                        writer.append_encoded(frames)
+                    continue
+            writer.announce(np.diff(own))
+            for piece in slices(stop - start, part.column.row_bytes):
+                rows = part.read(start + piece.start, start + piece.stop)
+                writer.append(resize(rows) if resize else rows)
+    except BadFileError:
+        writer.roll_back(mark)
+        raise
 
 
-class _WithoutHiddenFrames(_Passing):
-    """The frames at a run's ends that depend on frames outside it are encoded anew, without loss."""
+def _append_without_hidden_frames(writer: ColumnWriter, frames: VideoRows) -> None:
+    """The frames at the ends that depend on frames outside are encoded anew, without loss."""
+    start, stop = frames.independent_part()
+    _append_exactly(writer, frames.span(0, start))
+    if start < stop:
+        writer.append_encoded(frames.span(start, stop))
+    _append_exactly(writer, frames.span(stop, len(frames)))
 
-    def takes(self, rows: EncodedRows) -> bool:
-        return self._writer.takes(rows)
 
-    def append_encoded(self, rows: EncodedRows) -> None:
-        if not isinstance(rows, VideoRows):
-            self._writer.append_encoded(rows)
-            return
-        start, stop = rows.independent_part()
-        self._append_exactly(rows.span(0, start))
-        if start < stop:
-            self._writer.append_encoded(rows.span(start, stop))
-        self._append_exactly(rows.span(stop, len(rows)))
-
-    def _append_exactly(self, rows: VideoRows) -> None:
-        if not len(rows):
-            return
-        if (clip := encode_exactly([rows])) is not None:
-            self._writer.append_encoded(clip)
-            return
-        self.announce(np.array([len(rows)]))
-        for part in slices(len(rows), math.prod(rows.shape[1:])):
-            self.append(rows[part])
+def _append_exactly(writer: ColumnWriter, frames: VideoRows) -> None:
+    if not len(frames):
+        return
+    if (clip := encode_exactly([frames])) is not None:
+        writer.append_encoded(clip)
+        return
+    writer.announce(np.array([len(frames)]))
+    for piece in slices(len(frames), math.prod(frames.shape[1:])):
+        writer.append(frames[piece])

@@ -88,13 +88,7 @@ def count_writers(root: Path) -> int:
 
 def is_alive(folder: Path) -> bool:
     """Whether the folder's writer still runs. The caller holds the store's lock."""
-    try:
-        with closing(FileLock(folder / _ALIVE, create=False)) as lock:
-            return not lock.acquire(wait=False)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except OSError:  # another user's, for example
-        return True
+    return disk.is_locked(folder / _ALIVE)
 
 
 _LOCK = "lock"

@@ -273,7 +273,7 @@ def test_reading_goes_on_whatever_is_wrong_with_the_disk(trouble, tmp_path, scra
         scratch.rmdir()
     store = rs.open(path)
     if trouble.startswith("full"):
-        monkeypatch.setattr(frame_cache, "_write", fail)
+        monkeypatch.setattr(frame_cache, "write_all", fail)
     elif trouble == "too large":
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))

@@ -35,9 +35,8 @@ def source_of(rows, codec, chunk_rows):
         table = entry_of_bytes(data).block_checksums()
         layout, data = Layout.BITS if bits else Layout.FLAT, np.frombuffer(data, np.uint8).copy()
         return Source(layout, data, table, np.zeros(len(table), np.uint8), len(rows), column.row_bytes, 24, 18)
-    size = chunk_rows * column.row_bytes
     chunks = [
-        Compression(codec).encode(rows[at : at + chunk_rows].tobytes().ljust(size, b"\0"), column)
+        Compression(codec).encode(rows[at : at + chunk_rows].tobytes(), column, chunk_rows)
         for at in range(0, len(rows), chunk_rows)
     ]
     return source_of_chunks(chunks, LAYOUTS[codec], len(rows), column.row_bytes, chunk_rows)

@@ -141,7 +141,7 @@ def test_a_full_disk_costs_only_fetches_and_passes(folder, web, server, monkeypa
     if store:
         store[0]["obs"][0]
     with monkeypatch.context() as patch, pytest.warns(rs.RolloutStoreWarning, match="No space.*fetched more often"):
-        patch.setattr(cache, "_write", full)
+        patch.setattr(cache, "write_all", full)
         store = store or rs.open(web, **options)
         assert same_batches(loader(store), loader(local)) and same_rows(store.save(tmp_path / "copy"), local)
     assert same_rows(rs.open(web, cache_dir=tmp_path / "c"), local)

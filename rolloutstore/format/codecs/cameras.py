@@ -188,7 +188,7 @@ class _FrameStorage(Storage):
             for step in range(count):
                 places[row + step].append(run * count + step)
         wanted, keep = np.array(sorted(places), np.int64), conversion.keep
-        with _as_damage():
+        with as_damage():
             for group in self._frames.groups(self._worth_decoding(wanted) if keep else wanted, keep is not None):
                 size = group.frames.shape[1]
                 pairs = [(at * size, place) for at, row in enumerate(group.rows) for place in places.get(row, ())]
@@ -198,13 +198,9 @@ class _FrameStorage(Storage):
                     keep(np.array(group.rows, np.int64), group.frames)
         return len(places) * self.column.row_bytes
 
-    def copy_to(self, writer: ColumnWriter, bounds: Indices) -> None:
-        with _as_damage():
-            super().copy_to(writer, bounds)
-
 
 @contextmanager
-def _as_damage() -> Iterator[None]:
+def as_damage() -> Iterator[None]:
     try:
         yield
     except MediaError as error:
@@ -230,10 +226,8 @@ class _VideoStorage(_FrameStorage):
             stream, fps = described.stream, Fraction(*described.fps)
         except (msgspec.DecodeError, ZeroDivisionError) as error:
             raise BadFileError(f"its {STREAM} cannot be used ({error})") from None
-        positions, keyframes = (
-            _numbers(packets.table, "position", count, -count),
-            _numbers(packets.table, "keyframe", count),
-        )
+        positions = _numbers(packets.table, "position", count, -count)
+        keyframes = _numbers(packets.table, "keyframe", count)
         positions = positions - positions.min()  # the file numbers the frames that it cannot show from -1 down
         of_rows = _numbers(arrow.read_table(packets.side_file(ROWS)), "packet", count)
         if stream.format not in MP4_FORMATS or (stream.height, stream.width, len(of_rows)) != (*column.shape[:2], rows):
@@ -275,7 +269,7 @@ class _JpegWriter(ColumnWriter):
         self._checksums: list[int] = []
 
     @property
-    def encoded_bytes(self) -> int:
+    def working_bytes(self) -> int:
         return self._data.mark()
 
     def append(self, rows: NDArray[Any]) -> None:
@@ -308,7 +302,7 @@ class _JpegWriter(ColumnWriter):
         bounds = np.cumsum([0, *self._sizes], dtype=np.int64)
         entry, start = self._write_frames(bounds)
         self._data.discard()
-        tables = {PACKETS: _packet_table(start + bounds[:-1], self._sizes, self._checksums)}
+        tables = {PACKETS: {"offset": start + bounds[:-1], "size": self._sizes, "crc32c": self._checksums}}
         return _finished(JPEG, self._folder, self._settings, {JPEG.file: entry}, tables)
 
     def _write_frames(self, bounds: Indices) -> tuple[FileEntry, int]:
@@ -330,7 +324,7 @@ class _VideoWriter(ColumnWriter):
         self._encoder: VideoEncoder | None = None
 
     @property
-    def encoded_bytes(self) -> int:
+    def working_bytes(self) -> int:
         return self._mp4.size
 
     def announce(self, counts: Indices) -> None:
@@ -382,15 +376,17 @@ class _VideoWriter(ColumnWriter):
             assert mp4.stream is not None and len(sizes) == len(mp4.positions)
             stream = msgspec.structs.replace(mp4.stream, header=Stream.of(video.codec_context).header)
         positions = np.array(mp4.positions) - mp4.leading
-        packets = _packet_table(offsets, sizes, checksums) | {"position": positions, "keyframe": mp4.keyframes}
+        packets = {
+            "offset": offsets,
+            "size": sizes,
+            "crc32c": checksums,
+            "position": positions,
+            "keyframe": mp4.keyframes,
+        }
         described = msgspec.json.encode(_Description(stream, mp4.fps.as_integer_ratio()))
         files = {VIDEO.file: entry_of_file(path), STREAM: disk.write_durably(self._folder / STREAM, described)}
         tables = {PACKETS: packets, ROWS: {"packet": np.concatenate(self._rows)}}
         return _finished(VIDEO, self._folder, {**self._settings, "stream": stream.fingerprint}, files, tables)
-
-
-def _packet_table(offsets: Any, sizes: Any, checksums: Any) -> dict[str, Any]:
-    return {"offset": offsets, "size": sizes, "crc32c": checksums}
 
 
 def _finished(

@@ -5,20 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rolloutstore.errors import ArgumentError
-from rolloutstore.format.codecs import chunks
-from rolloutstore.format.codecs.chunks import ChunkWriter
+from rolloutstore.format.codecs.chunks import LZ4, Chunks, Compression, ShardStorage, ShardWriter, with_checksum
 from rolloutstore.format.disk import crc32c
 from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column, is_wide
-from rolloutstore.format.segment import Location, is_shard
-from rolloutstore.format.storage import Codec, ColumnWriter, KernelStorage, Storage, Written
+from rolloutstore.format.segment import Location
+from rolloutstore.format.storage import ColumnWriter, Storage
 from rolloutstore.indices import Indices
 from rolloutstore.kernel import backend
 from rolloutstore.kernel.gather import MAX_ROW_BYTES, encode_chunk
-from rolloutstore.kernel.source import KEY_BLOCK, Layout, Source, first_key_flag
+from rolloutstore.kernel.source import KEY_BLOCK, Layout
 from rolloutstore.kernel.twin import BadChunkError, KeyChunk
 from rolloutstore.messages import warn
 
@@ -27,9 +25,7 @@ ZARR_NAME = "rolloutstore.keyframe"
 _CHUNK_BYTES, _CHUNK_ROWS = 1 << 24, 1024
 
 
-class Keyframes(Codec):
-    name = "keyframe"
-
+class Keyframes(Chunks):
     def suits(self, name: str, column: Column) -> bool:
         return is_wide(column) and column.row_bytes <= MAX_ROW_BYTES
 
@@ -40,40 +36,29 @@ class Keyframes(Codec):
 
     def writer(self, folder: Path, stem: str, column: Column, settings: dict[str, int | str]) -> ColumnWriter:
         if backend.native is None:
-            message = f"Only the C kernel encodes key frames, so these rows are stored as lz4. {backend.why_missing()}"
-            warn(message)
-            return ChunkWriter(folder, stem, column, "lz4")
-        return _KeyframeWriter(folder, stem, column)
+            warn(f"Only the C kernel encodes key frames, so these rows are stored as lz4. {backend.why_missing()}")
+            return LZ4.writer(folder, stem, column, settings)
+        chunk_rows = min(_CHUNK_ROWS, _CHUNK_BYTES // column.row_bytes)
+        return ShardWriter(folder, stem, column, [_KeyframeCompression(self.name)], chunk_rows)
 
     def check(self, location: Location, column: Column, rows: int, size: int) -> None:
-        if not is_shard(location.file) or column.in_array.is_text:
-            raise ValueError("a column lies in the wrong kind of file")
-        if not 1 <= location.chunk_rows <= min(_CHUNK_ROWS, chunks.MAX_CHUNK_BYTES // column.row_bytes):
+        super().check(location, column, rows, size - 4 * rows)  # even a repeated row takes four bytes
+        if location.chunk_rows > _CHUNK_ROWS or column.row_bytes > MAX_ROW_BYTES:
             raise ValueError("a chunk is empty or too large")
-        if chunks.tables_bytes(location, rows) + 4 * rows > size:  # even a repeated row takes four bytes
-            raise ValueError("a column is larger than its file")
 
     def open(self, open_file: Callable[[str], FileBytes], location: Location, column: Column, rows: int) -> Storage:
-        return _KeyframeStorage(open_file(location.file), location, column, rows)
+        return _KeyframeStorage(open_file(location.file), location, column, rows, self._layout)
 
 
-class _KeyframeStorage(KernelStorage):
-    def __init__(self, file: FileBytes, location: Location, column: Column, rows: int) -> None:
-        super().__init__(column, rows)
-        index, checksums = chunks.read_tables(file, location, rows)
-        flags, layout = file.flags(first_key_flag(len(index), len(file.data))), Layout.KEYFRAME_CHUNKS
-        self.source = Source(layout, file.data, index, flags, rows, column.row_bytes, 0, location.chunk_rows, checksums)
-        self._file = file
-
+class _KeyframeStorage(ShardStorage):
     def fetch(self, rows: Indices, count: int) -> None:
         """In two turns: a chunk's ends say where its key frames and records lie, and hold their checksums."""
         source, file = self.source, self._file
         numbers, wanted = np.divmod(np.unique(rows[:, None] + np.arange(count, dtype=np.int64)), source.unit)
         distinct, firsts = np.unique(numbers, return_index=True)
-        starts, sizes = np.minimum(source.table[distinct], len(file.data)).astype(np.int64).T
-        ends = np.minimum(starts + sizes, len(file.data))
+        starts, ends = self._byte_ranges(distinct)
         listings = np.minimum(starts + 8 + 4 * source.unit, ends)
-        checksums = np.maximum(ends - 4 * (sizes // KEY_BLOCK + 2), starts)
+        checksums = np.maximum(ends - 4 * ((ends - starts) // KEY_BLOCK + 2), starts)
         file.ensure(np.concatenate([starts, checksums]), np.concatenate([listings, ends]))
         ranges = []
         for start, end, members in zip(starts.tolist(), ends.tolist(), np.split(wanted, firsts[1:]), strict=True):
@@ -95,46 +80,14 @@ class _KeyframeStorage(KernelStorage):
                 raise BadFileError("it fails its checksum")
 
 
-class _KeyframeWriter(ColumnWriter):
+class _KeyframeCompression(Compression):
     """It need not know where episodes end, since the encoder finds each scene's key frames by their content."""
 
-    def __init__(self, folder: Path, stem: str, column: Column) -> None:
-        self._shard, self._column = chunks.ShardFile(folder, stem, column), column
-        self._chunk_rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // column.row_bytes))
-        self._rows = 0
-        self._waiting = self._new_buffer()
+    def zarr_codecs(self, column: Column) -> list[dict[str, Any]]:
+        return [{"name": ZARR_NAME, "configuration": {"row_bytes": column.row_bytes}}]
 
-    def append(self, rows: NDArray[Any]) -> None:
-        while len(rows):
-            filled = self._rows % self._chunk_rows
-            taken, rows = rows[: self._chunk_rows - filled], rows[self._chunk_rows - filled :]
-            self._waiting[filled : filled + len(taken)] = taken
-            self._rows += len(taken)
-            if self._rows % self._chunk_rows == 0:
-                self._write(self._waiting)
-                self._waiting = self._new_buffer()  # a mark may still hold the old one
-
-    def mark(self) -> Any:
-        return self._rows, self._waiting
-
-    def roll_back(self, mark: Any) -> None:
-        self._rows, self._waiting = mark
-        self._shard.keep(self._rows // self._chunk_rows)
-
-    def finish(self) -> Written:
-        left = self._rows % self._chunk_rows
-        self._chunk_rows = min(self._chunk_rows, self._rows)
-        if left:
-            self._write(self._waiting[:left])
-        compression = {"name": ZARR_NAME, "configuration": {"row_bytes": self._column.row_bytes}}
-        files = self._shard.finish(self._rows, self._chunk_rows, [compression])
-        return Location(Keyframes.name, self._shard.name, chunk_rows=self._chunk_rows, chunk_checksums=True), files
-
-    def _new_buffer(self) -> NDArray[Any]:
-        return np.empty((self._chunk_rows, *self._column.shape), self._column.dtype)
-
-    def _write(self, rows: NDArray[Any]) -> None:
-        self._shard.extend([chunks.with_checksum(encode_chunk(rows, self._chunk_rows))])
+    def encode(self, chunk: bytes | memoryview, column: Column, rows: int) -> bytes:
+        return with_checksum(encode_chunk(np.frombuffer(chunk, column.dtype).reshape(-1, *column.shape), rows))
 
 
-CODECS = [Keyframes()]
+CODECS = [Keyframes("keyframe", Layout.KEYFRAME_CHUNKS, best_ratio=MAX_ROW_BYTES)]

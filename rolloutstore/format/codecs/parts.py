@@ -100,13 +100,13 @@ class _PartsStorage(Storage):
         (storage, own, _), *others = self._by_part(np.arange(start, stop))
         return None if others else storage.encoded(int(own[0]), int(own[-1]) + 1)
 
-    def copy_to(self, writer: ColumnWriter, bounds: Indices) -> None:
+    def parts(self, bounds: Indices) -> Iterator[tuple[Storage, Indices]]:
         # An episode's history may lie in another run than its steps.
         bounds = np.union1d(bounds, self._ends[(bounds[0] < self._ends) & (self._ends < bounds[-1])])
         runs = np.searchsorted(self._ends, bounds[:-1], "right")
         for run in np.unique(runs).tolist():
             first, last = np.flatnonzero(runs == run)[[0, -1]]
-            self._storages[self._owners[run]].copy_to(writer, bounds[first : last + 2] + self._shifts[run])
+            yield self._storages[self._owners[run]], bounds[first : last + 2] + self._shifts[run]
 
 
 class PartsWriter(ColumnWriter):
@@ -121,12 +121,8 @@ class PartsWriter(ColumnWriter):
         self._runs: list[tuple[int, int]] = []
 
     @property
-    def encoded_bytes(self) -> int | None:
-        sizes = [writer.encoded_bytes for _, writer in self._parts]
-        if all(size is None for size in sizes):
-            return None
-        decoded = sum(count for part, count in self._runs if sizes[part] is None) * self._column.row_bytes
-        return decoded + sum(filter(None, sizes))
+    def working_bytes(self) -> int:
+        return sum(writer.working_bytes for _, writer in self._parts)
 
     def announce(self, counts: Indices) -> None:
         self._writer(self.encoding, 0).announce(counts)

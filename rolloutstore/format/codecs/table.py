@@ -22,7 +22,7 @@ _BYTE = Column(np.dtype(np.uint8), ())
 
 
 class _Arrow(Codec):
-    name = "arrow"
+    name, is_offered = "arrow", False
 
     def suits(self, name: str, column: Column) -> bool:
         return not is_wide(column)
@@ -132,9 +132,8 @@ class FieldWriter(ColumnWriter):
         self._ends = [0]
 
     @property
-    def varying_bytes(self) -> int:
-        """Of text, or of rows of changing length."""
-        return self._ends[-1] * self._item.row_bytes
+    def working_bytes(self) -> int:
+        return self.values.mark() + 8 * (len(self._ends) - 1)
 
     def append(self, rows: NDArray[Any]) -> None:
         if not rows.dtype.hasobject:
@@ -146,13 +145,8 @@ class FieldWriter(ColumnWriter):
             self._ends.append(self._ends[-1] + len(items))
 
     def location(self, file: str, field: str, buffers: list[int]) -> Location:
-        return Location(
-            "arrow",
-            file,
-            field,
-            0 if self._column.is_text else buffers[-1],
-            ends=buffers[1] if self._column.is_ragged else 0,
-        )
+        offset = 0 if self._column.is_text else buffers[-1]
+        return Location(ARROW.name, file, field, offset, ends=buffers[1] if self._column.is_ragged else 0)
 
     def mark(self) -> Any:
         return self.values.mark(), len(self._ends)
@@ -164,9 +158,6 @@ class FieldWriter(ColumnWriter):
     def finish(self) -> Written:
         locations, files = write_fields(self._folder, f"{self._stem}.arrow", {self._stem: self})
         return locations[self._stem], files
-
-    def discard(self) -> None:
-        self.values.discard()
 
     def array(self) -> pa.Array:
         if self._column.is_text:
@@ -183,7 +174,7 @@ def write_fields(
     arrays = {name: writer.array() for name, writer in fields.items()}
     entry, offsets = arrow.write_table(folder / file, arrays, [writer.values for writer in fields.values()])
     for writer in fields.values():
-        writer.discard()
+        writer.values.discard()
     return {name: writer.location(file, name, offsets[name]) for name, writer in fields.items()}, {file: entry}
 
 
