@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rolloutstore.format.disk import FileEntry, RowSpool, entry_of_file
-from rolloutstore.format.files import BadFileError
+from rolloutstore.format.files import BadFileError, FileBytes
 from rolloutstore.format.schema import Column
 from rolloutstore.platform import map_file, sync
 
@@ -119,3 +119,14 @@ def read_table(data: bytes | NDArray[np.uint8]) -> pa.Table:
     except (pa.ArrowException, OSError) as error:
         raise BadFileError(f"Arrow cannot read it ({error})") from None
     return table
+
+
+def count_fields(file: FileBytes) -> int:
+    """Reads only the footer, which the file ends with: then come its size in 4 bytes, and 6 magic ones."""
+    end = max(0, file.entry.size - 10)
+    footer_bytes = int.from_bytes(file.checked_part(end, file.entry.size)[:4].data, "little")
+    file.checked_part(max(0, end - footer_bytes), end)
+    try:
+        return len(pa.ipc.open_file(pa.py_buffer(file.data)).schema)
+    except (pa.ArrowException, OSError) as error:
+        raise BadFileError(f"Arrow cannot read it ({error})") from None

@@ -156,6 +156,9 @@ class Schema:
             raise unknown_column(name, self.visible)
         return self.columns[name]
 
+    def has(self, name: str) -> bool:
+        return name in self.columns or name in self.values
+
     def revision(self, name: str) -> str | None:
         """Changes whenever the stored rows of a column or value do."""
         return self.edited.get(name) or self.added.get(name)
@@ -178,10 +181,10 @@ class Schema:
     def check_not_renamed(self, names: Iterable[str], renames_known: int) -> None:
         """Refuses a writer's names that now mean something else. It opened the store after so many renames."""
         for name in names if self.renames else ():
-            is_in_use, now = name in self.columns or name in self.values, name
-            for rename in self.renames[renames_known if is_in_use else 0 :]:
+            now = name
+            for rename in self.renames[renames_known if self.has(name) else 0 :]:
                 now = rename.get(now, now)
-            if now != name and (now in self.columns or now in self.values):
+            if now != name and self.has(now):
                 raise SchemaError(f"{name!r} was renamed to {now!r} in the store. Open a new Writer, and use {now!r}.")
 
     def with_edits(self, names: Iterable[str]) -> "Schema":
@@ -270,6 +273,11 @@ _OF_THE_ACTION = re.compile(r"(actions?|rewards?|terminated|truncated|terminals?
 def belongs_to_the_action(name: str) -> bool:
     """Whether a column's row comes with the action, and so before the observation in an `action_first` store."""
     return _OF_THE_ACTION.fullmatch(name) is not None
+
+
+def by_column(attrs: Mapping[str, Any], attr: str) -> Mapping[str, Any]:
+    """One of the attrs above. Users may have given its name to something else."""
+    return found if isinstance(found := attrs.get(attr), Mapping) else {}
 
 
 def following_renames(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -206,7 +206,7 @@ def _unpickled(files: Files, uuid: str, revisions: Mapping[str, str | None], ids
     check_same_store(snapshot.manifest, uuid, files.describe())
     schema = snapshot.schema
     for name, revision in revisions.items():
-        if (name not in schema.columns and name not in schema.values) or schema.revision(name) != revision:
+        if not schema.has(name) or schema.revision(name) != revision:
             raise StaleStoreError(f"{name!r} was edited, replaced or dropped after this snapshot. Call refresh().")
     positions = find_ids(snapshot.ids, ids.expand())
     if (positions < 0).any():

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from rolloutstore.errors import CorruptStoreError, StaleStoreError, UnknownColumnError
 from rolloutstore.format import disk
+from rolloutstore.format.arrow import count_fields
+from rolloutstore.format.files import BadFileError, LocalFiles
 from rolloutstore.format.manifest import Manifest, position_of, read_manifest
-from rolloutstore.format.segment import SegmentEntry
+from rolloutstore.format.segment import STEPS_FILE, SegmentEntry
 from rolloutstore.media.video import VideoRows
 from rolloutstore.store.snapshot import Snapshot, latest_snapshot, snapshot_of_segments
 from rolloutstore.writing import garbage
@@ -53,11 +55,9 @@ def merge_small(root: Path, staging: Staging, manifest: Manifest, capacity: int 
     most_steps = np.inf if capacity is None else capacity // _SEGMENTS_PER_CAPACITY
 
     def policy(manifest: Manifest, claimed: set[str]) -> Group:
-        newest = manifest.segments[-_NEWEST_SEGMENTS:]
-        sizes = [working_bytes(entry, manifest.schema) for entry in newest]
-        for first in range(len(newest) - 1):
-            candidates = _neighbours(manifest, newest[first : first + FAN_IN], claimed)
-            group, is_full = _fitting(candidates, iter(sizes[first:]), _AUTOMATIC_BYTES, most_steps)
+        sized = [(entry, working_bytes(entry, manifest.schema)) for entry in manifest.segments[-_NEWEST_SEGMENTS:]]
+        for first in range(len(sized) - 1):
+            group, is_full = _fitting(manifest, sized[first : first + FAN_IN], claimed, _AUTOMATIC_BYTES, most_steps)
             if len(group) > 1 and (is_full or len(group) == FAN_IN):
                 steps = [entry.live_steps for entry in group]
                 # An old, large segment waits until its younger neighbours have caught up.
@@ -83,19 +83,18 @@ def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], ob
     `on_merge` is told the steps of each merge.
     """
     start, end, rewritten = 0, read_manifest(root).next_id, 0
-    with_hidden_frames = _segments_with_hidden_frames(root)
+    with_leftovers = _segments_with_hidden_frames(root) | _segments_with_unused_fields(root)
 
     def has_waste(entry: SegmentEntry) -> bool:
-        return bool(entry.deleted) or entry.evicted_steps > entry.live_steps // 16 or entry.name in with_hidden_frames
+        return bool(entry.deleted) or entry.evicted_steps > entry.live_steps // 16 or entry.name in with_leftovers
 
     def policy(manifest: Manifest, claimed: set[str]) -> Group:
         segments = manifest.segments
         stop = position_of(segments, end)
         # From the segment before the last merge, which may have taken that one's place.
         for first in range(max(0, position_of(segments, start) - 1), stop):
-            sizes = (working_bytes(segments[at], manifest.schema) for at in range(first, stop))
-            candidates = _neighbours(manifest, (segments[at] for at in range(first, stop)), claimed)
-            group = _fitting(candidates, sizes, SEGMENT_BYTES, np.inf)[0]
+            sized = ((segments[at], working_bytes(segments[at], manifest.schema)) for at in range(first, stop))
+            group = _fitting(manifest, sized, claimed, SEGMENT_BYTES, np.inf)[0]
             if len(group) > 1 or (group and has_waste(group[0])):
                 return group
         return ()
@@ -112,6 +111,17 @@ def compact(root: Path, grace: float | None = None, on_merge: Callable[[int], ob
             if on_merge:
                 on_merge(steps)
     garbage.collect(root, grace, inside=())
+
+
+def _segments_with_unused_fields(root: Path) -> set[str]:
+    """Narrow columns share a file, which keeps the old rows of one that was dropped, updated or replaced."""
+    files, manifest, names = LocalFiles(root), read_manifest(root), set()
+    for entry in manifest.segments:
+        if used := sum(location.file == STEPS_FILE for location in entry.columns.values()):
+            with suppress(BadFileError):  # it has been retired since, or awaits a repair
+                if count_fields(files.open(f"{entry.folder}/{STEPS_FILE}", entry.files[STEPS_FILE])) > used:
+                    names.add(entry.name)
+    return names
 
 
 def _may_hide_frames(manifest: Manifest) -> bool:
@@ -139,34 +149,25 @@ def _has_hidden_frames(run: Snapshot, name: str) -> bool:
     return has_earlier or (isinstance(last, VideoRows) and last.needs_later_frames)
 
 
-def _neighbours(manifest: Manifest, entries: Iterable[SegmentEntry], claimed: set[str]) -> Iterator[SegmentEntry]:
-    """The first entries, for as long as they can share a segment. Unfinished columns stay where they are."""
-    kinds: list[SegmentEntry] = []
-    for entry in entries:
-        if entry.name in claimed or not manifest.schema.pending.keys().isdisjoint(entry.columns):
-            return
-        if not all(stored_alike(kind, entry, exactly=False) for kind in kinds):
-            return
-        if not any(_same_codecs(kind, entry) for kind in kinds):
-            kinds.append(entry)
-        yield entry
-
-
-def _same_codecs(first: SegmentEntry, second: SegmentEntry) -> bool:
-    pairs = ((location, second.columns[name]) for name, location in first.columns.items())
-    return all((a.codec, a.automatic) == (b.codec, b.automatic) for a, b in pairs)
-
-
 def _fitting(
-    entries: Iterator[SegmentEntry], sizes: Iterator[int], most_bytes: int, most_steps: float
+    manifest: Manifest, sized: Iterable[tuple[SegmentEntry, int]], claimed: set[str], most_bytes: int, most_steps: float
 ) -> tuple[Group, bool]:
-    """The first entry and those after it that fit with it, and whether one more was there but did not fit."""
+    """The first entries that can share a segment, and whether one more could have but for its size.
+
+    Unfinished columns stay where they are.
+    """
     group: list[SegmentEntry] = []
+    kinds: dict[object, SegmentEntry] = {}  # one entry for each set of codecs
     total = steps = 0
-    for entry, size in zip(entries, sizes, strict=False):
+    for entry, size in sized:
+        if entry.name in claimed or not manifest.schema.pending.keys().isdisjoint(entry.columns):
+            break
+        if not all(stored_alike(kind, entry, exactly=False) for kind in kinds.values()):
+            break
         total, steps = total + size, steps + entry.live_steps
         if group and (total > most_bytes or steps > most_steps):
             return group, True
+        kinds.setdefault(tuple((name, at.codec, at.automatic) for name, at in entry.columns.items()), entry)
         group.append(entry)
     return group, False
 

@@ -16,7 +16,7 @@ from rolloutstore.arguments import EVERY_COLUMN, check_keys, groups_of, picture_
 from rolloutstore.errors import ArgumentError, SchemaError, unknown_column
 from rolloutstore.format.codec_choice import CodecArgument, CodecChoice
 from rolloutstore.format.manifest_document import ALIGNMENTS
-from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Schema, belongs_to_the_action
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Schema, belongs_to_the_action, by_column
 from rolloutstore.indices import Indices
 from rolloutstore.pictures import Size
 from rolloutstore.store.snapshot import Snapshot
@@ -228,14 +228,11 @@ def _element_names(sources: Sequence[Snapshot], attr: str, each: Sequence[Mappin
 
 def _check_joint_order(sources: Sequence[Snapshot]) -> None:
     """Joints are sorted by name, but a command without names has the order in which they were published."""
-
-    def by_column(source: Snapshot, attr: str) -> Mapping[str, Any]:
-        return found if isinstance(found := source.manifest.attrs.get(attr), Mapping) else {}
-
     first: dict[str, tuple[str, Any]] = {}
     for source in filter(len, sources):
-        where, named, columns = source.files.describe(), by_column(source, ELEMENT_NAMES), source.schema.visible
-        for joints, order in {**named, **by_column(source, PUBLISHED_NAMES)}.items():
+        where, attrs, columns = source.files.describe(), source.manifest.attrs, source.schema.visible
+        named = by_column(attrs, ELEMENT_NAMES)
+        for joints, order in {**named, **by_column(attrs, PUBLISHED_NAMES)}.items():
             other, known = first.setdefault(joints, (where, order))
             if joints not in columns or not (order and known) or order == known:
                 continue

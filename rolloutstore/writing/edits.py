@@ -93,10 +93,8 @@ def _updatable(schema: Schema, name: str, stored: Collection[str], id: int) -> C
 
 
 def _checked_rows(name: str, value: Any, column: Column, length: int) -> Rows:
-    rows, shape = (
-        as_rows(name, value, column if column.is_ragged else None, None),
-        (length + column.final, *column.shape),
-    )
+    rows = as_rows(name, value, column if column.is_ragged else None, None)
+    shape = (length + column.final, *column.shape)
     if rows.shape != shape or (rows.dtype.kind in "OUT") != column.is_text:
         raise SchemaError(
             f"{name!r} is {column}, so this episode needs {list(shape)}, not {rows.dtype}{list(rows.shape)}."
@@ -247,13 +245,10 @@ def start_column(change: Change, name: str, column: Column) -> str:
     """Adds a hidden column that will become `name`, in place of any earlier attempt. Returns its token."""
     _rename(change, {token: None for token, target in change.manifest.schema.pending.items() if target == name})
     schema, token = change.manifest.schema, uuid.uuid4().hex
-    change.update(
-        schema=replace(
-            schema,
-            columns={**schema.columns, token: column},
-            added={**schema.added, token: token},
-            pending={**schema.pending, token: name},
-        )
+    change.update_schema(
+        columns={**schema.columns, token: column},
+        added={**schema.added, token: token},
+        pending={**schema.pending, token: name},
     )
     return token
 
@@ -263,8 +258,7 @@ def record_function(change: Change, names: Collection[str], inputs: Collection[s
     schema = change.manifest.schema
     functions = renamed(schema.functions, dict.fromkeys(names))
     functions |= {name: fingerprint for name in names if fingerprint}
-    inputs_by_name = {**schema.inputs, **dict.fromkeys(names, tuple(inputs))}
-    change.update(schema=replace(schema, inputs=inputs_by_name, functions=functions))
+    change.update_schema(inputs={**schema.inputs, **dict.fromkeys(names, tuple(inputs))}, functions=functions)
 
 
 def publish_column(change: Change, token: str) -> None:
@@ -275,20 +269,17 @@ def publish_column(change: Change, token: str) -> None:
         raise SchemaError(f"A writer has since added a per-episode value {name!r}. Give the column another name.")
     _rename(change, {name: None, token: name})
     schema = change.manifest.schema
-    change.update(
-        schema=replace(
-            schema,
-            columns={key: schema.columns[key] for key in (*before.columns, name) if key != token},
-            pending=renamed(schema.pending, {name: None}),
-            inputs=renamed(before.inputs, {name: None, token: name}),  # what was computed from the name still is
-        )
+    change.update_schema(
+        columns={key: schema.columns[key] for key in (*before.columns, name) if key != token},
+        pending=renamed(schema.pending, {name: None}),
+        inputs=renamed(before.inputs, {name: None, token: name}),  # what was computed from the name still is
     )
 
 
 def note_replaced(change: Change, before: Schema, outputs: Collection[str]) -> None:
     """A function's outputs have taken the place of whatever had their names `before`."""
     schema = change.manifest.schema
-    names = [name for name in outputs if _has(before, name) and _has(schema, name)]
+    names = [name for name in outputs if before.has(name) and schema.has(name)]
     recorded = [name for name in names if name in before.replaced or not before.is_computed(name)]
     inputs, functions = dict(schema.inputs), dict(schema.functions)
     for name in schema.computed_from(names):
@@ -301,14 +292,14 @@ def note_replaced(change: Change, before: Schema, outputs: Collection[str]) -> N
             inputs[name] = tuple(dict.fromkeys([*inputs[name], *before.inputs_of(name)]))
             functions[name] = functions.get(name, "") + AFTER_ANOTHER
     replaced = tuple(dict.fromkeys([*schema.replaced, *recorded]))
-    change.update(schema=replace(schema, inputs=inputs, functions=functions, replaced=replaced))
+    change.update_schema(inputs=inputs, functions=functions, replaced=replaced)
     outdate(change, outputs, None)
 
 
 def drop_columns(change: Change, staging: Staging, names: Collection[str]) -> None:
     schema = change.manifest.schema
     unfinished = {token: target for token, target in schema.pending.items() if target in names}
-    dropped = _expanded(schema, [name for name in names if name not in unfinished.values() or _has(schema, name)])
+    dropped = _expanded(schema, [name for name in names if name not in unfinished.values() or schema.has(name)])
     _rename_all(change, staging, dict.fromkeys([*dropped, *unfinished]))
     if schema.visible and not change.manifest.schema.visible:
         raise ArgumentError("That would drop every column. Keep one, or delete the store's folder.")
@@ -326,19 +317,15 @@ def rename_columns(change: Change, staging: Staging, given: Mapping[str, str]) -
         if new in taken or (old in schema.values and new in RESERVED_VALUES):
             raise SchemaError(f"{old!r} cannot become {new!r}, since that name is taken. Choose another, or drop it.")
         taken.add(new)
+    if not names:
+        return
     _rename_all(change, staging, names)
-    if names:
-        renamed_schema = replace(change.manifest.schema, renames=(*schema.renames, names))
-        change.update(schema=renamed_schema.with_edits(names.values()), edited_at=time.time())
-        change.update(attrs=following_renames(change.manifest.attrs, names))
-    if (conversion := change.manifest.conversion) is not None and names:
-        change.update(
-            conversion={**conversion, "renamed": [*conversion.get("renamed", ()), [*map(list, names.items())]]}
-        )
-
-
-def _has(schema: Schema, name: str) -> bool:
-    return name in schema.columns or name in schema.values
+    change.update_schema(renames=(*schema.renames, names))
+    attrs = following_renames(change.manifest.attrs, names)
+    change.update(schema=change.manifest.schema.with_edits(names.values()), attrs=attrs, edited_at=time.time())
+    if (conversion := change.manifest.conversion) is not None:
+        renames = [*conversion.get("renamed", ()), [*map(list, names.items())]]
+        change.update(conversion={**conversion, "renamed": renames})
 
 
 def _expanded(schema: Schema, keys: Collection[str]) -> dict[str, str]:

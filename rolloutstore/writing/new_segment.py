@@ -60,13 +60,6 @@ class ColumnFiles:
         if isinstance(writer := self.writers[name], PartsWriter):
             writer.encoding = encoding
 
-    def mark(self) -> dict[str, Any]:
-        return {name: writer.mark() for name, writer in self.writers.items()}
-
-    def roll_back(self, marks: Mapping[str, Any]) -> None:
-        for name, writer in self.writers.items():
-            writer.roll_back(marks[name])
-
     def finish(self) -> tuple[dict[str, Location], dict[str, FileEntry]]:
         """Makes the files durable."""
         locations: dict[str, Location] = {}
@@ -258,7 +251,8 @@ class SegmentBuilder:
             encodings = {name: self._choice.encoding_for(name, column) for name, column in schema.columns.items()}
             with writing(self._directory):
                 self._files = ColumnFiles(self._directory, schema.columns, encodings)
-        marks, before = self._files.mark(), (len(self._records), self.schema, self._value_bytes)
+        marks = [(writer, writer.mark()) for writer in self._files.writers.values()]
+        before = len(self._records), self.schema, self._value_bytes
         try:
             for name, column in schema.columns.items():
                 pieces = [rows for rows in (episode.history.get(name), episode.columns[name]) if rows is not None]
@@ -267,7 +261,8 @@ class SegmentBuilder:
             self.schema = schema
             self._value_bytes += sum(len(v.item()) if v.dtype == TEXT else v.nbytes for v in record.values.values())
         except BaseException:
-            self._files.roll_back(marks)
+            for writer, mark in marks:
+                writer.roll_back(mark)
             count, self.schema, self._value_bytes = before
             del self._records[count:]
             raise

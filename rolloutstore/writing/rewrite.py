@@ -116,9 +116,8 @@ class ColumnPatch:
         self._old: dict[str, Encoding] = {}
         self._new: dict[str, Encoding] = {}
         for name, column in columns.items():
-            self._old[name], self._new[name] = _patch_encodings(
-                entry.columns.get(self._keys[name]), name, column, choice
-            )
+            location = entry.columns.get(self._keys[name])
+            self._old[name], self._new[name] = _patch_encodings(location, name, column, choice)
         with writing(directory):
             self._files = ColumnFiles(directory, columns, self._old, joining=True)
 

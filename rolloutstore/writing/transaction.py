@@ -96,22 +96,24 @@ class Change:
     def update(self, **fields: Any) -> None:
         self.manifest = replace(self.manifest, **fields)
 
-    def append(self, staged: StagedSegment) -> SegmentEntry:
+    def update_schema(self, **fields: Any) -> None:
+        self.update(schema=replace(self.manifest.schema, **fields))
+
+    def append(self, staged: StagedSegment) -> None:
         """Newly recorded episodes. Their rows of a replaced column are on the old scale, so they do not count yet."""
         schema = self.manifest.schema.accepting(staged.schema)
         check_widening(self.root, self._before, schema)
         entry = self.place(staged, self.manifest.next_id)
         for name in schema.replaced:
-            if name in staged.schema.columns or name in staged.schema.values:
+            if staged.schema.has(name):
                 entry = entry.with_missing(name, np.ones(entry.episodes, bool))
         self.update(schema=schema, segments=(*self.manifest.segments, entry), next_id=entry.end_id)
-        return entry
 
     def place(self, staged: StagedSegment, first_id: int) -> SegmentEntry:
         """Names a staged segment. The caller lists the entry in the manifest."""
         entry = staged.entry.changed(name=f"{first_id:010d}-{self.generation}", first_id=first_id)
         _check_staged(staged.directory, entry.files)
-        self._moves.append((staged.directory, self.root / SEGMENTS / entry.name))
+        self._moves.append((staged.directory, self.root / entry.folder))
         return entry
 
     def with_files(
@@ -119,7 +121,7 @@ class Change:
     ) -> SegmentEntry:
         """Moves new files into a segment, and returns its entry with these members. The caller lists it."""
         _check_staged(folder, files)
-        self._moves += [(folder / top, self.root / SEGMENTS / entry.name / top) for top in set(map(top_name, files))]
+        self._moves += [(folder / top, self.root / entry.folder / top) for top in set(map(top_name, files))]
         return entry.changed(files=dict(files), **members)
 
     def swap(self, old: SegmentEntry, new: Sequence[SegmentEntry]) -> None:
@@ -141,7 +143,6 @@ class Change:
         self._attached[name] = data
 
     def detach(self, name: str) -> None:
-        self._attached.pop(name, None)
         self.update(attachments={key: file for key, file in self.manifest.attachments.items() if key != name})
 
     def land(self) -> None:
@@ -223,9 +224,9 @@ def _retired(before: Manifest, after: Manifest) -> Iterable[str]:
     for segment in chain(*(page.entries for page in pages), before.unpaged):
         now = after.segment_like(segment)
         if now is None:
-            yield f"{SEGMENTS}/{segment.name}"
+            yield segment.folder
         elif now is not segment:
-            yield from (f"{SEGMENTS}/{segment.name}/{top_name(f)}" for f in segment.files if f not in now.files)
+            yield from (f"{segment.folder}/{top_name(f)}" for f in segment.files if f not in now.files)
     for name, attachment in before.attachments.items():
         if after.attachments.get(name) != attachment:
             yield f"{ATTACHMENTS}/{attachment.file}"

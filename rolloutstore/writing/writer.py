@@ -16,21 +16,14 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from rolloutstore.arguments import check_keys, listed, option_for, plain_json, whole_number
-from rolloutstore.errors import (
-    ArgumentError,
-    RolloutStoreError,
-    SchemaError,
-    StorageError,
-    add_note,
-)
+from rolloutstore.errors import ArgumentError, RolloutStoreError, SchemaError, StorageError, add_note
 from rolloutstore.format.codec_choice import CodecArgument, CodecChoice
 from rolloutstore.format.manifest import MANIFEST, Manifest, check_same_store, read_manifest
 from rolloutstore.format.manifest_document import ALIGNMENTS
-from rolloutstore.format.schema import Schema
+from rolloutstore.format.schema import ELEMENT_NAMES, Schema, by_column
 from rolloutstore.messages import warn
 from rolloutstore.urls import store_root
 from rolloutstore.writing import compaction, garbage
-from rolloutstore.writing.compaction import evict
 from rolloutstore.writing.episode_input import as_rows, count_steps, flatten, has_dtype
 from rolloutstore.writing.new_segment import SEGMENT_BYTES, EpisodeData, Rows, SegmentBuilder, StagedSegment, schema_of
 from rolloutstore.writing.open_episode import OpenEpisode
@@ -134,6 +127,7 @@ class Writer:
             stored = change.manifest.alignment
             if alignment and stored and alignment != stored:
                 raise ArgumentError(f"The store is {stored}, not {alignment}. Write to another store.")
+            _check_element_order(change.manifest, attrs)
             # Stored episodes of unknown alignment keep the store's unknown.
             known = stored if change.manifest.segments else stored or alignment
             change.update(alignment=known, attrs={**change.manifest.attrs, **attrs})
@@ -211,7 +205,7 @@ class Writer:
                         self._check_names(change.manifest.schema, segment.schema)
                         change.append(segment)
                     if self._capacity is not None:
-                        evict(change, self._capacity)
+                        compaction.evict(change, self._capacity)
             except RolloutStoreError as error:
                 for segment in staged if change else ():
                     shutil.rmtree(segment.directory, ignore_errors=True)
@@ -350,6 +344,17 @@ def _close_writers() -> None:
     with ExitStack() as stack:  # one's failure must not stop the others
         for writer in (*_writers, *_abandoned):
             stack.callback(writer.close)
+
+
+def _check_element_order(manifest: Manifest, attrs: Mapping[str, Any]) -> None:
+    for name, given in by_column(attrs, ELEMENT_NAMES).items() if manifest.segments else ():
+        stored = by_column(manifest.attrs, ELEMENT_NAMES).get(name)
+        are_lists = isinstance(given, list) and isinstance(stored, list)
+        if are_lists and given != stored and sorted(map(str, given)) == sorted(map(str, stored or ())):
+            raise SchemaError(
+                f"The store has the elements of {name!r} in the order {stored!r:.200}, not {given!r:.200}. Write "
+                "them in its order, or to another store. If its names are wrong, correct them with set_attrs."
+            )
 
 
 def _as_dtypes(dtypes: Mapping[str, DTypeLike]) -> dict[str, np.dtype[Any]]:

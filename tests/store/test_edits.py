@@ -325,3 +325,13 @@ def test_attrs_that_would_make_the_store_unreadable_are_refused(store, monkeypat
     with pytest.raises(rs.SchemaError, match="Keep attrs small"):
         store.set_attrs(notes="x" * 50_000)
     assert "notes" not in rs.open(store.path).attrs
+
+
+@pytest.mark.parametrize("edit", [lambda s: s.drop_columns("note"), lambda s: s.update(0, note=["", ""])])
+def test_compact_leaves_nothing_of_a_narrow_column_that_shared_its_file(tmp_path, edit):
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"reward": [1.0, 2.0], "note": ["a private remark"] * 2})
+    store = rs.compact(edit(rs.open(tmp_path / "s")), grace=0)
+    assert not any(b"private" in data for data in files(store).values())
+    assert store[0]["reward"][:].tolist() == [1.0, 2.0]
+    assert files(store).keys() == files(rs.compact(store, grace=0)).keys()

@@ -197,3 +197,12 @@ def test_small_surprises(tmp_path):
         store.to_arrow()
     with pytest.raises(rs.ArgumentError, match="Did you mean 'obs'"), rs.Writer(store.path, dtypes={"ob": "f2"}) as w:
         w.add(store[0])
+
+
+def test_appending_with_the_elements_in_another_order_is_refused(tmp_path):
+    for names in (["x", "y"], ["x", "y"], ["left", "up"]):
+        with rs.Writer(tmp_path / "s", attrs={"names": {"action": names}}) as writer:
+            writer.add({"action": np.zeros((3, 2))})
+    with pytest.raises(rs.SchemaError, match="order"):
+        rs.Writer(tmp_path / "s", attrs={"names": {"action": ["up", "left"]}})
+    assert rs.open(tmp_path / "s").attrs["names"] == {"action": ["left", "up"]}
