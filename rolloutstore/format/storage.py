@@ -110,7 +110,7 @@ class Storage(ABC):
         """
 
     def encoded(self, start: int, stop: int) -> EncodedRows | None:
-        """These rows as JPEG or video frames, if that is how they are stored."""
+        """These rows as JPEG or video frames, if that is how they are stored. Ask each of its `parts`."""
         return None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:

@@ -1,9 +1,8 @@
 """Where a transfer puts a store's files: a folder, or an object store. No file is passed on unless it is sound."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,67 +50,42 @@ class File(NamedTuple):
             raise BadFileError(MISSING) from None
 
 
-class Destination(ABC):
-    def __init__(self, files: Files, source: Files) -> None:
-        self.files, self.source = files, source
+class Bucket:
+    """It has no lock, and nothing is ever deleted from it."""
 
-    @abstractmethod
-    def listing(self) -> dict[str, Listed]:
-        """All that is there."""
-
-    def exclusively(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    @abstractmethod
-    def has_sound(self, file: File) -> bool:
-        """Reads all of it."""
-
-    @abstractmethod
-    def copy(self, file: File, advance: Advance) -> None:
-        """Raises BadFileError if the source's is damaged."""
-
-    @abstractmethod
-    def put_bytes(self, name: str, data: bytes) -> None: ...
-
-    def finish(self) -> None:  # noqa: B027  nothing is ever deleted from an object store
-        """Called once the manifest is in place."""
-
-
-class Bucket(Destination):
     def __init__(self, files: RemoteFiles, source: Path) -> None:
-        super().__init__(files, LocalFiles(source))
-        self._remote, self._source_root = files.remote, source
+        self.files, self.source = files, LocalFiles(source)
 
     def listing(self) -> dict[str, Listed]:
-        return {name: listed for name, listed in self._remote.listing().items() if name != f"{INCOMING}.new"}
+        return {name: listed for name, listed in self.files.remote.listing().items() if name != f"{INCOMING}.new"}
 
     def has_sound(self, file: File) -> bool:
         """Compares it with the source's, which takes no room on the disk."""
-        size, path = file.entry.size, self._source_root / file.name
+        size, path = file.entry.size, self.source.root / file.name
         try:
             file.check(path)
             with path.open("rb") as own:
                 for start in range(0, size, _PIECE_BYTES):
                     stop = min(start + _PIECE_BYTES, size)
-                    if self._remote.read_range(file.name, start, stop, size) != own.read(stop - start):
+                    if self.files.remote.read_range(file.name, start, stop, size) != own.read(stop - start):
                         return False
         except (BadFileError, FileNotFoundError):
             return False
         return True
 
     def copy(self, file: File, advance: Advance) -> None:
-        file.check(self._source_root / file.name)
-        self._remote.write(file.name, self._source_root / file.name)
+        """Raises BadFileError if the source's is damaged."""
+        file.check(self.source.root / file.name)
+        self.files.remote.write(file.name, self.source.root / file.name)
         advance(file.entry.size)
 
     def put_bytes(self, name: str, data: bytes) -> None:
-        self._remote.write(name, data)
+        self.files.remote.write(name, data)
 
 
-class Folder(Destination):
+class Folder:
     def __init__(self, root: Path, source: Files) -> None:
-        super().__init__(LocalFiles(root), source)
-        self._root = root
+        self.files, self.source, self._root = LocalFiles(root), source, root
         self._remote = source.remote if isinstance(source, RemoteFiles) else Remote(place_of(source.describe()))
 
     def listing(self) -> dict[str, Listed]:
@@ -125,12 +99,14 @@ class Folder(Destination):
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Writers wait meanwhile, and so do not collect the new files as garbage."""
+        """Around a whole transfer. Writers wait meanwhile, and so do not collect the new files as garbage."""
         disk.make_directory(self._root)
         # Not `store_lock`, which would hold back Ctrl-C for all that time.
         with closing(platform.FileLock(self._root / LOCK)) as lock:
             lock.acquire()
             yield
+            disk.make_directory(self._root / SEGMENTS)
+            (self._root / INCOMING).unlink(missing_ok=True)
 
     def has_sound(self, file: File) -> bool:
         try:
@@ -140,6 +116,7 @@ class Folder(Destination):
         return True
 
     def copy(self, file: File, advance: Advance) -> None:
+        """Raises BadFileError if the source's is damaged."""
         with self._filling(file.name) as path:
             path.touch()
             refetching(lambda: self._fetch(file, path, advance), lambda: advance(-file.entry.size))
@@ -163,10 +140,6 @@ class Folder(Destination):
     def put_bytes(self, name: str, data: bytes) -> None:
         with self._filling(name) as partial:
             partial.write_bytes(data)
-
-    def finish(self) -> None:
-        disk.make_directory(self._root / SEGMENTS)
-        (self._root / INCOMING).unlink(missing_ok=True)
 
     @contextmanager
     def _filling(self, name: str) -> Iterator[Path]:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any, TypeVar
@@ -28,7 +28,7 @@ from rolloutstore.format.manifest import (
 from rolloutstore.format.manifest_document import CHECKSUM_HEADER, parse_document
 from rolloutstore.messages import counted, size_text
 from rolloutstore.remote.clients import Listed
-from rolloutstore.remote.destinations import INCOMING, Advance, Bucket, Destination, File, Folder
+from rolloutstore.remote.destinations import INCOMING, Advance, Bucket, File, Folder
 from rolloutstore.remote.files import RemoteFiles, files_of
 from rolloutstore.remote.threads import Workers
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
@@ -195,7 +195,7 @@ def _files_of_source(store: ReadOnlyStore | str | os.PathLike[str], storage_opti
     return files
 
 
-def _destination(source: Files, target: Files) -> Destination:
+def _destination(source: Files, target: Files) -> Bucket | Folder:
     if target.root is not None:
         if source.root is not None and target.root.is_relative_to(source.root):
             raise ArgumentError(f"{target.describe()!r} is, or lies in, the store itself. Choose another place.")
@@ -211,7 +211,7 @@ def _destination(source: Files, target: Files) -> Destination:
 
 
 class _Job:
-    def __init__(self, destination: Destination, verify: bool | None, progress: bool) -> None:
+    def __init__(self, destination: Bucket | Folder, verify: bool | None, progress: bool) -> None:
         self._destination, self._source, self._target = destination, destination.source, destination.files
         self._is_folder = isinstance(destination, Folder)
         # An object store guards its files itself, and charges for reading them.
@@ -222,7 +222,7 @@ class _Job:
         new = latest_version(self._source)
         with disk.storage_errors(f"copy {self._source.describe()!r} to {self._target.describe()!r}"):
             self._check_is_free_or_a_store()
-            with self._destination.exclusively():
+            with self._destination.exclusively() if isinstance(self._destination, Folder) else nullcontext():
                 while True:
                     try:
                         self._bring_up_to(new)
@@ -268,7 +268,6 @@ class _Job:
         assert new.manifest is not None
         result.episodes, result.steps = new.manifest.episodes, new.manifest.steps
         result.was_up_to_date = has_same_manifests and not result.files
-        self._destination.finish()
 
     def _mend_later_copy(self, later: Version, backup: Version) -> None:
         """A backup is mostly behind the store that it mends. The files that both have are the same."""

@@ -109,9 +109,8 @@ class ColumnView:
 
     def encoded(self, episode: int, start: int, stop: int) -> EncodedRows | None:
         """As `read_run`, but still as JPEG or video. None where they are stored otherwise."""
-        slot, first = (int(place[0]) for place in self.locate(np.array([episode]), np.array([start])))
-        bounds = np.array([first, first + stop - start])
-        return self._reader.visit(slot, bounds, lambda storage, own: storage.encoded(*own.tolist()))[0]
+        pieces = self._encoded_pieces(episode, start, stop)
+        return pieces[0] if len(pieces) == 1 else None
 
     def video(self, episode: int, start: int, stop: int) -> VideoRows | None:
         """As one video. Rows that lie in several, as after a neighbour was deleted, are joined without loss."""
@@ -122,11 +121,11 @@ class ColumnView:
         return videos[0] if len(videos) == 1 else encode_exactly(videos)
 
     def _encoded_pieces(self, episode: int, start: int, stop: int) -> list[EncodedRows | None]:
-        """Halves the rows until each piece lies in one file. A None says that some row is not encoded."""
-        whole, middle = self.encoded(episode, start, stop), (start + stop) // 2
-        if whole is not None or self.encoded(episode, start, start + 1) is None:
-            return [whole]
-        return self._encoded_pieces(episode, start, middle) + self._encoded_pieces(episode, middle, stop)
+        def pieces(storage: Storage, bounds: Indices) -> list[EncodedRows | None]:
+            return [part.encoded(*own.tolist()) for part, own in storage.parts(bounds)]
+
+        slot, first = (int(place[0]) for place in self.locate(np.array([episode]), np.array([start])))
+        return self._reader.visit(slot, np.array([first, first + stop - start]), pieces)[0]
 
     def scan(self, counts: Indices) -> Iterator[NDArray[Any]]:
         """The first `counts[i]` steps of each episode, joined and cut into pieces of a few megabytes."""

@@ -347,10 +347,12 @@ def _close_writers() -> None:
 
 
 def _check_element_order(manifest: Manifest, attrs: Mapping[str, Any]) -> None:
+    """The same names in another order mean that the new episodes would not fit the stored ones."""
     for name, given in by_column(attrs, ELEMENT_NAMES).items() if manifest.segments else ():
         stored = by_column(manifest.attrs, ELEMENT_NAMES).get(name)
-        are_lists = isinstance(given, list) and isinstance(stored, list)
-        if are_lists and given != stored and sorted(map(str, given)) == sorted(map(str, stored or ())):
+        if not (isinstance(given, list) and isinstance(stored, list)):
+            continue
+        if given != stored and sorted(given, key=str) == sorted(stored, key=str):
             raise SchemaError(
                 f"The store has the elements of {name!r} in the order {stored!r:.200}, not {given!r:.200}. Write "
                 "them in its order, or to another store. If its names are wrong, correct them with set_attrs."

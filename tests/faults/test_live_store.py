@@ -20,6 +20,7 @@ from click.testing import CliRunner
 from faults.fault_data import add, add_columns, check_episode, contents, encoder, keys_of, leftovers, length_of, write
 
 import rolloutstore as rs
+from rolloutstore import pictures
 from rolloutstore.cli.main import main
 from rolloutstore.format import disk, manifest_document
 from rolloutstore.format.files import LocalFiles
@@ -107,6 +108,24 @@ def test_following_survives_a_second_merge_in_the_middle(path, monkeypatch):
 
     monkeypatch.setattr(column_reader, "read_manifest", read_then_merge)
     assert keys_of(stale) == [0, 1]
+
+
+def test_a_copy_is_right_if_another_reader_follows_a_merge_meanwhile(tmp_path, monkeypatch):
+    with rs.Writer(tmp_path / "s") as writer:
+        for number in range(2):
+            writer.add({"obs": np.full((3, 32, 32, 3), number, np.uint8)})
+            writer.commit()
+    store, resized_column = rs.open(tmp_path / "s"), pictures.resized_column
+
+    def merge_and_read(*arguments, **options):
+        rs.compact(store.path, grace=0)
+        assert [episode["obs"][0].max() for episode in store[::-1]] == [1, 0]
+        return resized_column(*arguments, **options)
+
+    monkeypatch.setattr(open_segment, "MAX_MAPS", 1)
+    monkeypatch.setattr(pictures, "resized_column", merge_and_read)
+    copy = store.save(tmp_path / "copy", resize=24)
+    assert [episode["obs"][:].max() for episode in copy] == [0, 1]
 
 
 def test_evicted_episodes_stay_readable_for_the_grace_period(path):

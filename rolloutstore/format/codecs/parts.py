@@ -96,10 +96,6 @@ class _PartsStorage(Storage):
         runs = runs[np.searchsorted((self._ends + self._shifts)[runs], own, "right")]
         keep(own - self._shifts[runs], frames)
 
-    def encoded(self, start: int, stop: int) -> EncodedRows | None:
-        (storage, own, _), *others = self._by_part(np.arange(start, stop))
-        return None if others else storage.encoded(int(own[0]), int(own[-1]) + 1)
-
     def parts(self, bounds: Indices) -> Iterator[tuple[Storage, Indices]]:
         # An episode's history may lie in another run than its steps.
         bounds = np.union1d(bounds, self._ends[(bounds[0] < self._ends) & (self._ends < bounds[-1])])
