@@ -64,7 +64,8 @@ class ColumnReader:
         """A run of `count` rows from each of `rows`, as [*rows.shape, count, *row]. Negative rows give zeros."""
         if rows.size * count * self.column.row_bytes > _TRUSTED_BYTES:
             used = np.unique(np.broadcast_to(slots, rows.shape)[rows >= 0]).tolist()
-            list(self.snapshot.files.each(lambda slot: self.visit(slot, np.array([0]), lambda *_: None), used))
+            open_only = partial(self.visit, bounds=np.array([0]), action=lambda *_: None)
+            list(self.snapshot.files.each(open_only, used))
         out = empty_rows(self.column, *rows.shape, count)
         self.gather(slots, rows, count, out, cached=cached)
         return out

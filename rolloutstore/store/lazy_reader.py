@@ -7,7 +7,7 @@ codec, that a gather may go straight to the kernel.
 import weakref
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,6 @@ from rolloutstore.store.column_reader import ColumnReader, SlotStorage
 if TYPE_CHECKING:
     from rolloutstore.store.snapshot import Snapshot
 
-_T = TypeVar("_T")
 _GROUP_BYTES = 1 << 15
 
 

@@ -179,11 +179,11 @@ def test_a_kill_in_the_middle_of_a_write(written, tmp_path):
     store = rs.open(write(tmp_path / "s"))
     code = """
 from rolloutstore.store import frame_cache
-write, left = frame_cache._write, [None] * int(sys.argv[2])
+write, left = frame_cache.write_all, [None] * int(sys.argv[2])
 def half(file, offset, data):
     write(file, offset, data if left else data[: len(data) // 2])
     left.pop() if left else (print(flush=True), os.kill(os.getpid(), 9))
-frame_cache._write = half
+frame_cache.write_all = half
 rs.Windows(rs.open(path))[:]
 """
     with python(code, store.path, written) as process:
@@ -262,7 +262,7 @@ def test_the_limits_of_a_container_and_of_a_job(tmp_path):
 
 @pytest.mark.parametrize("trouble", ["missing", "full at once", "full later", "too large", "suspended"])
 def test_reading_goes_on_whatever_is_wrong_with_the_disk(trouble, tmp_path, scratch, monkeypatch, request):
-    def fail(file, offset, data, own=frame_cache._write):
+    def fail(file, offset, data, own=frame_cache.write_all):
         if trouble == "full at once" or (offset and len(data) > FRAME_BYTES):
             own(file, offset, data[: len(data) // 2])
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
