@@ -47,7 +47,7 @@ def verify(store: Place, source: Path | None, read: Callable[[Path], object] | N
         found = find_damage(files, advance) if report is None else report.damage
     for damage in found:
         holds = f" ({describe_ids(damage.segment.id_span)})" if damage.segment else ""
-        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.error.cause}"))
+        click.echo(printable(f"Damaged: {damage.file}{holds}: {damage.cause}"))
     if found and report is not None:
         _print_repair(report)
     elif found:
