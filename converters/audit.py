@@ -17,7 +17,7 @@ from rolloutstore.ingest.options import Options, layout_option, option
 from rolloutstore.ingest.protocol import READ_HINT, SourceEpisode, UnsettledError
 from rolloutstore.ingest.recipe import NONE, Layout
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, blocks, joined, row_bytes, span
+from rolloutstore.ingest.rows import ARRAYS, Array, FrameRows, blocks, joined, row_bytes, span
 from rolloutstore.ingest.source import Listing
 from rolloutstore.messages import counted
 
@@ -70,7 +70,7 @@ class _Joined:
         self.bounds = np.cumsum([0, *(episode.length for episode in episodes)])
         self.steps, values = int(self.bounds[-1]), {}
         for key, first in Table(episodes[0].values, options).arrays.items():
-            is_cheap = not isinstance(first, EncodedRows) and row_bytes(first) <= NARROW_BYTES
+            is_cheap = not isinstance(first, FrameRows) and row_bytes(first) <= NARROW_BYTES
             if is_cheap and all(_has_rows_like(first, own.values.get(key), own.length) for own in episodes):
                 values[key] = joined([span(e.values[key], 0, e.length) for e in episodes])
         self.table = Table(values, options)

@@ -26,7 +26,7 @@ from .guess.layout import describe, guess_layout, structure_of, with_spelling, w
 from .guess.series import Looker
 from .guess.splits import with_splits_joined
 from .read import stated
-from .read.groups import ITEM, Files, parts_of, sort_files, with_unique_names
+from .read.groups import ITEM, PartFiles, parts_of, sort_files, with_unique_names
 from .read.nesting import unwrapped
 from .read.part import Loaded, cut_tables, episodes_of, joined_tables, load
 from .read.reading import Reading, forget_files
@@ -130,7 +130,7 @@ def _load(part: Part, layout: Layout, reading: Reading) -> Loaded:
     source, detail = reading.source, part.detail
     if isinstance(detail, FileError):
         raise FileError(str(detail))
-    if isinstance(detail, Files):
+    if isinstance(detail, PartFiles):
         return load(part, layout, _formats(FileFormat, source), reading)
     if detail is None:
         return Loaded(part, layout, stated.from_function(source.path_of(part.name), reading))
@@ -144,7 +144,7 @@ def guess_layouts(
     """`known`, and a layout for each new structure among the samples. A sample comes with its given answers."""
     layouts, alike = dict(known), defaultdict(list)
     cells: dict[str, Cells] = dict(known.get(_CELLS, Layout()).cells)
-    for part, given in (sample for sample in samples if isinstance(sample[0].detail, Files)):
+    for part, given in (sample for sample in samples if isinstance(sample[0].detail, PartFiles)):
         with suppress(SourceError), blaming(part.name):  # `examine` meets the fault too, and reports it
             reading = Reading(source)
             spelled = with_spelling(part, given, {}, reading)

@@ -11,14 +11,14 @@ import click
 
 from rolloutstore.cli.main import COMMANDS, main
 from rolloutstore.format.schema import Column
-from rolloutstore.store.episode import LazyRows
+from rolloutstore.store.episode import EpisodeColumn
 from rolloutstore.writing.open_episode import OpenEpisode
 
 MODULES = ["rolloutstore", "rolloutstore.gym", "rolloutstore.compat", "rolloutstore.ingest.protocol"]
 # What fields, samplers and columns offer to the rest of the package, and what only trainers call.
 INTERNAL = {"bind", "changed_options", "prepare_rows", "rescales", "normalizer", "schedule", "order", "arguments"}
 INTERNAL |= {"item", "in_array", "batch_sampler"}
-RETURNED = {"store.schema[name]": Column, "episode[name]": LazyRows, "writer.episode()": OpenEpisode}
+RETURNED = {"store.schema[name]": Column, "episode[name]": EpisodeColumn, "writer.episode()": OpenEpisode}
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rolloutstore.errors import SourceError
 from rolloutstore.ingest.limits import ITEM_BYTES, STREAMED_RATIO, Budget, check_decoded_size
 from rolloutstore.ingest.protocol import EXPORT_KEY, Attribute, Unstorable
-from rolloutstore.ingest.rows import BLOCK_BYTES, EncodedRows, LazyRows, from_file, row_bytes
+from rolloutstore.ingest.rows import BLOCK_BYTES, FrameRows, LazyRows, from_file, row_bytes
 
 from .pictures import image_rows, is_image
 
@@ -176,7 +176,7 @@ def streamed_parquet(path: Path, metadata: Any = None) -> Any:
     )
 
 
-def image_column(file: Any, path: Path, name: str, sample: int = 0) -> EncodedRows | None:
+def image_column(file: Any, path: Path, name: str, sample: int = 0) -> FrameRows | None:
     """The frames of a column of bytes, or of Hugging Face's `{bytes, path}`, if its row `sample` is an image."""
     kind, rows = file.schema_arrow.field(name).type, file.metadata.num_rows
     if is_struct := pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:

@@ -14,7 +14,7 @@ from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from rolloutstore.errors import MissingExtraError, SourceError
 from rolloutstore.ingest.limits import MAX_PIXELS, STREAMED_RATIO, check_decoded_size
-from rolloutstore.ingest.rows import Array, EncodedRows, blaming, read_ahead
+from rolloutstore.ingest.rows import Array, FrameRows, blaming, read_ahead
 from rolloutstore.media.encoded import library
 from rolloutstore.media.jpeg import JpegRows, is_jpeg
 
@@ -47,7 +47,7 @@ def image_rows(
     sample: int = 0,
     is_mixed: bool = False,
     is_loose: bool = False,
-) -> EncodedRows:
+) -> FrameRows:
     """`data(row)` gives an image's bytes, and `place(row)` says where it is from. All are like the row `sample`.
 
     JPEG can be kept, unless other formats are mixed in.
@@ -72,7 +72,7 @@ def image_rows(
 
 def decoded_rows(
     count: int, frame_of: Callable[[int], NDArray[Any]], place: Callable[[int], Path | str], first: NDArray[Any]
-) -> EncodedRows:
+) -> FrameRows:
     """Frames that are decoded one by one. Each must have the shape and dtype of `first`."""
     shape, dtype = first.shape, first.dtype
 
@@ -88,21 +88,21 @@ def decoded_rows(
             rows[row - start] = frame
         return rows
 
-    return EncodedRows((count, *shape), dtype, read)
+    return FrameRows((count, *shape), dtype, read)
 
 
 def is_image(data: bytes) -> bool:
     return data.startswith(_STARTS)
 
 
-def frame_rows(paths: Sequence[Path]) -> EncodedRows:
+def frame_rows(paths: Sequence[Path]) -> FrameRows:
     is_mixed = len({path.suffix.lower().replace("jpeg", "jpg") for path in paths}) > 1
     return image_rows(
         len(paths), lambda row: paths[row].read_bytes(), paths.__getitem__, is_mixed=is_mixed, is_loose=True
     )
 
 
-def images_in(column: Array | list[Any], name: str) -> EncodedRows | None:
+def images_in(column: Array | list[Any], name: str) -> FrameRows | None:
     """The frames of a column whose rows are image files: bytes, or uint8 that zeros may pad."""
     rows = column if isinstance(column, list) else read_ahead(column)
 
@@ -191,7 +191,7 @@ def _is_beyond_pillow(image: TiffImagePlugin.TiffImageFile) -> bool:
 _TICK = 10  # a GIF keeps durations in hundredths of a second
 
 
-def gif_rows(path: Path, steps: int | None) -> EncodedRows:
+def gif_rows(path: Path, steps: int | None) -> FrameRows:
     """Writers merge equal frames into one longer frame, which is undone here. `steps` is the episode's length."""
     with blaming(path):
         data = path.read_bytes()

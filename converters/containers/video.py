@@ -12,7 +12,7 @@ from rolloutstore.ingest.limits import MAX_PIXELS
 from rolloutstore.ingest.options import Options
 from rolloutstore.ingest.protocol import DROPPED, Unstorable
 from rolloutstore.ingest.report import Notes
-from rolloutstore.ingest.rows import EncodedRows, LazyRows, blaming
+from rolloutstore.ingest.rows import FrameRows, LazyRows, blaming
 from rolloutstore.media.demux import open_video
 from rolloutstore.media.player import PlayedVideo, first_picture, tracks_of
 from rolloutstore.media.video import VideoRows
@@ -25,7 +25,7 @@ _START_BYTES, _LEAST_BYTES = 12, 256
 
 
 class Video(NamedTuple):
-    frames: EncodedRows
+    frames: FrameRows
     times: NDArray[np.float64]
     fps: int | float | None
 
@@ -45,15 +45,13 @@ def read_video(source: Path | bytes, place: str = "", track: int = 0) -> Video:
         with blaming(place):
             return rows[start:stop]
 
-    frames = EncodedRows(rows.shape, rows.dtype, read, rows if isinstance(rows, VideoRows) else None)
+    frames = FrameRows(rows.shape, rows.dtype, read, rows if isinstance(rows, VideoRows) else None)
     frames.times = rows.times
     fps = None if rows.fps is None else int(rows.fps) if rows.fps.denominator == 1 else float(rows.fps)
     return Video(frames, rows.times, fps)
 
 
-def video_columns(
-    source: Path | bytes, name: str, options: Options, notes: Notes
-) -> dict[str, EncodedRows | Unstorable]:
+def video_columns(source: Path | bytes, name: str, options: Options, notes: Notes) -> dict[str, FrameRows | Unstorable]:
     """The column `name`. A file with several tracks gives a column under that name for each."""
     place = str(source) if isinstance(source, Path) else f"the video {name!r}"
     with blaming(place):
@@ -62,7 +60,7 @@ def video_columns(
         tracks, has_sound = tracks_of(source)
     if has_sound:
         notes.leave_out("the videos' sound", "a store holds only their frames")
-    columns: dict[str, EncodedRows | Unstorable] = {}
+    columns: dict[str, FrameRows | Unstorable] = {}
     for track, title in tracks.items():
         key = f"{name}/{title}" if len(tracks) > 1 else name
         if options.drops(key):

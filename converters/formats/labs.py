@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rolloutstore.ingest.protocol import FileFormat, SourceEpisode
-from rolloutstore.ingest.rows import EncodedRows, span
+from rolloutstore.ingest.rows import FrameRows, span
 
 from ..read.reading import Reading
 from ..read.stated import episodes_by_marks, whole_episode
@@ -56,7 +56,7 @@ def _encoded_by_opencv(content: dict[str, Any], reading: Reading) -> list[Source
     if "compress_len" in content:
         reading.notes.leave_out("'compress_len'", "each encoded frame marks its own end")
     for key, value in values.items():
-        if isinstance(value, EncodedRows) and key.startswith(("observations/images/", "observation/")):
+        if isinstance(value, FrameRows) and key.startswith(("observations/images/", "observation/")):
             values[key] = as_rgb(value, reading)
     return [whole_episode(values, reading)]
 

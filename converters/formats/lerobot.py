@@ -23,7 +23,7 @@ from ..containers.video import read_video
 from ..read.reading import Reading
 from ..read.values import Values, flatten, unused
 from . import lerobot_lance as lance
-from .lerobot_meta import Detail, Listed, find, integers, open_parquet, texts_of, video_keys
+from .lerobot_meta import Detail, ListedEpisode, find, integers, open_parquet, texts_of, video_keys
 from .lerobot_video import Located, keep_pace, locate, named_frames
 
 _BATCH_ROWS = 4096
@@ -94,7 +94,7 @@ def _images(file: Any, path: Path, name: str, rows: range, reading: Reading) -> 
     return None if frames is None else span(frames, rows.start, rows.stop)
 
 
-def _rows_of(listed: Listed, table: Any, near: NDArray[np.int64]) -> NDArray[np.int64]:
+def _rows_of(listed: ListedEpisode, table: Any, near: NDArray[np.int64]) -> NDArray[np.int64]:
     """An episode's rows of the table, in the order of their frames."""
     rows = near if listed.rows is None else near[integers(table["episode_index"].take(near)) == listed.number]
     if "frame_index" not in table.column_names:

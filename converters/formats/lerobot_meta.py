@@ -38,13 +38,13 @@ class Shown(NamedTuple):
     stop: float | None = None
 
 
-class Video(NamedTuple):
+class ListedVideo(NamedTuple):
     name: str
     episodes: tuple[Shown, ...]  # all that it shows, also those of other parts
     lance_row: int | None = None  # where it is no file of its own
 
 
-class Listed(NamedTuple):
+class ListedEpisode(NamedTuple):
     number: int
     rows: range | None  # its rows lie within these; None is the whole file
     length: int | None  # as the metadata has it
@@ -55,8 +55,8 @@ class Detail(NamedTuple):
     """All that reading a part needs, so that no worker parses the metadata again."""
 
     data: str
-    episodes: tuple[Listed, ...]
-    videos: Mapping[str, Video]
+    episodes: tuple[ListedEpisode, ...]
+    videos: Mapping[str, ListedVideo]
     info: Mapping[str, Any]
     attrs: Mapping[str, Any]
     task_varies: bool  # within any episode of the dataset
@@ -185,14 +185,14 @@ class _Dataset:
         if (known := self.places.setdefault(number, place)) != place:
             raise SourceError(f"episode {number} has rows in both {known.data} and {place.data}. Remove the stale one.")
 
-    def _listed(self, number: int) -> Listed:
+    def _listed(self, number: int) -> ListedEpisode:
         record = self.records.get(number, {})
         values = {key: value for key, value in record.items() if not EPISODE_COLUMNS.fullmatch(key)}
         if self.task_varies:
             values[LISTED_TASKS] = json.dumps(record.get("tasks") or [], ensure_ascii=False)
-        return Listed(number, self.places[number].rows, record.get("length"), values)
+        return ListedEpisode(number, self.places[number].rows, record.get("length"), values)
 
-    def _videos(self, key: str, numbers: list[int]) -> dict[int, Video]:
+    def _videos(self, key: str, numbers: list[int]) -> dict[int, ListedVideo]:
         """Each episode's video of one camera."""
         template, prefix = self.info.get("video_path") or "", f"videos/{key}/"
         fields = _fields(template)
@@ -211,11 +211,13 @@ class _Dataset:
             length = place.length if place else record["length"]
             times = (record.get(f"{prefix}{end}_timestamp") for end in ("from", "to"))
             shown[name].append(Shown(number, length, *times))
-        videos = [Video(_inside(name), tuple(episodes), self.lance_rows.get(name)) for name, episodes in shown.items()]
+        videos = [
+            ListedVideo(_inside(name), tuple(episodes), self.lance_rows.get(name)) for name, episodes in shown.items()
+        ]
         wanted = set(numbers)
         return {each.episode: video for video in videos for each in video.episodes if each.episode in wanted}
 
-    def _downloaded(self, cameras: dict[str, dict[int, Video]]) -> dict[str, dict[int, Video]]:
+    def _downloaded(self, cameras: dict[str, dict[int, ListedVideo]]) -> dict[str, dict[int, ListedVideo]]:
         kept = {}
         for key, videos in cameras.items():
             names = {video.name for video in videos.values()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from rolloutstore.indices import Floats, Indices
 
-from .lerobot_meta import Shown, Video
+from .lerobot_meta import ListedVideo, Shown
 
 _TOLERANCE_SECONDS = 1e-3
 _DRIFT = 0.1  # two rates that differ by a smaller share are one rate, measured twice
@@ -18,7 +18,7 @@ class Located(NamedTuple):
     mismatch: str  # why no episode of the file can be trusted, unless the user says how they line up
 
 
-def locate(video: Video, times: Floats, fps: float, is_excerpt: bool, align_ends: bool) -> Located:
+def locate(video: ListedVideo, times: Floats, fps: float, is_excerpt: bool, align_ends: bool) -> Located:
     """`times` are those of the video's frames, ascending. Where counting places the episodes, drift cannot matter."""
     shown = sorted(video.episodes, key=lambda each: (each.start or 0, each.episode))
     rows, count, period = sum(each.length for each in shown), len(times), _period(times, 1 / fps)

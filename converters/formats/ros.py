@@ -22,7 +22,7 @@ from ..containers.spool import Spool, SpooledColumn
 from ..read.reading import Reading
 from ..read.values import Ragged, Values, as_rows, unused
 from . import ros_sensors
-from .ros_messages import Decoder, Leaves, decoder_of
+from .ros_messages import Leaves, MessageDecoder, decoder_of
 
 _IMAGES = {
     "sensor_msgs/msg/Image": ros_sensors.images,
@@ -42,7 +42,7 @@ class _Gathered:
     """The messages of one stream."""
 
     topic: Topic
-    decoder: Decoder
+    decoder: MessageDecoder
     spool: Spool
     received: "array[int]" = field(default_factory=lambda: array("q"))
     stamps: "array[int]" = field(default_factory=lambda: array("q"))
@@ -89,7 +89,7 @@ class _Scan:
     def __init__(self, bag: Bag, options: Options) -> None:
         self._options, self._spool = options, Spool()
         self._gathered: dict[str, _Gathered] = {}
-        self._decoders: dict[Topic, Decoder | None] = {}
+        self._decoders: dict[Topic, MessageDecoder | None] = {}
         self._files: list[BagFile] = []
         self.values: Values = {}
         self.streams: list[Stream] = []
@@ -103,7 +103,7 @@ class _Scan:
         for name in sorted(self._gathered.keys() - self.values.keys()):
             self._finish(name, self._gathered.pop(name), bag.paths[0])
 
-    def _decoder(self, topic: Topic) -> Decoder | None:
+    def _decoder(self, topic: Topic) -> MessageDecoder | None:
         """None for a topic that is not stored."""
         if topic not in self._decoders:
             name, self._decoders[topic] = _name_of(topic), None

@@ -20,7 +20,7 @@ _WITH_FREE_FORM = ("rcl_interfaces/", "diagnostic_msgs/", "visualization_msgs/")
 _PLACEHOLDER = "structure_needs_at_least_one_member"
 
 
-class Decoder:
+class MessageDecoder:
     """For one type of message."""
 
     def __init__(self, type_name: str, encoding: str, definition: str, is_idl: bool) -> None:
@@ -100,8 +100,8 @@ class Decoder:
 
 
 # A type's code is generated, which takes longer than reading a short bag.
-_decoder = lru_cache(maxsize=256)(Decoder)
+_decoder = lru_cache(maxsize=256)(MessageDecoder)
 
 
-def decoder_of(topic: Topic) -> Decoder:
+def decoder_of(topic: Topic) -> MessageDecoder:
     return _decoder(topic.type, topic.encoding, topic.definition, topic.is_idl)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rolloutstore.errors import SourceError
 from rolloutstore.format.schema import Column
-from rolloutstore.ingest.rows import EncodedRows, RaggedRows, blaming
+from rolloutstore.ingest.rows import FrameRows, RaggedRows, blaming
 
 from ..containers.pictures import decoded_rows, image_rows
 
@@ -75,12 +75,12 @@ def _demosaiced(mosaic: NDArray[Any], pattern: str) -> NDArray[Any]:
     return np.stack(planes, axis=-1).astype(mosaic.dtype)
 
 
-def images(count: int, read: Read, place: str) -> EncodedRows:
+def images(count: int, read: Read, place: str) -> FrameRows:
     first = pixels_of(read(0))
     return decoded_rows(count, lambda row: pixels_of(read(row)), lambda row: f"{place}, message {row}", first)
 
 
-def compressed_images(count: int, read: Read, place: str) -> EncodedRows:
+def compressed_images(count: int, read: Read, place: str) -> FrameRows:
     """`compressedDepth` is a header and a PNG. Of depth in floats, that holds the inverse."""
     first = read(0)
     if re.search(r"(?i)rvl|h\.?26[45]|hevc|av1|vp[89]", first.format):
@@ -96,7 +96,7 @@ def compressed_images(count: int, read: Read, place: str) -> EncodedRows:
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(inverse, scales[:, 0, None, None] / (inverse - scales[:, 1, None, None]), np.float32("nan"))
 
-    return EncodedRows(frames.shape, np.float32, depths)
+    return FrameRows(frames.shape, np.float32, depths)
 
 
 def _points_of(message: Any) -> dict[str, NDArray[Any]]:

@@ -15,7 +15,7 @@ from rolloutstore.ingest.names import FLAGS, folded
 from rolloutstore.ingest.options import option
 from rolloutstore.ingest.protocol import UnsettledError
 from rolloutstore.ingest.recipe import Axes
-from rolloutstore.ingest.rows import BLOCK_BYTES, Array, EncodedRows, blocks, item, read_ahead, row_bytes, span
+from rolloutstore.ingest.rows import BLOCK_BYTES, Array, FrameRows, blocks, item, read_ahead, row_bytes, span
 from rolloutstore.pictures import is_picture
 
 from ..read.axes import PADDING_MASKS, Spans, Stack, last_axis_steps, uneven_lists
@@ -31,7 +31,7 @@ _SHORT_ROW = 32  # a second axis shorter than this, under one that is eight time
 
 def guess_axes(table: Table, name: str, is_whole: bool) -> Axes | None:
     """None if nothing speaks against the first axis. `is_whole` says that the source lists the table as an episode."""
-    if any(isinstance(array, EncodedRows) for array in table.arrays.values()):
+    if any(isinstance(array, FrameRows) for array in table.arrays.values()):
         return "flat"
     if not is_whole and lists_episodes(table):
         return "stacked"

@@ -23,7 +23,7 @@ from .. import containers
 from ..read.axes import Stack, split_by_axes, uneven_lists
 from ..read.cameras import is_path, step_numbers
 from ..read.cuts import all_cuts, split_into_lanes, used_rows
-from ..read.groups import ITEM, Files, Member, unmatched
+from ..read.groups import ITEM, Member, PartFiles, unmatched
 from ..read.motion import Motion
 from ..read.nesting import with_field_names
 from ..read.part import (
@@ -55,7 +55,7 @@ _NO_SPELLING: dict[str, Any] = asdict(Spelling()) | {"parts": {}}
 def with_spelling(part: Part, given: Layout, usual: Mapping[str, Cells], reading: Reading) -> Layout:
     """Each text file's own spelling. Only columns whose cells tell nothing go by `usual`, the other files' kinds."""
     layout = given
-    for member in part.detail.members if isinstance(part.detail, Files) else ():
+    for member in part.detail.members if isinstance(part.detail, PartFiles) else ():
         if member.media or is_dropped(member, reading) or is_log_without_rows(part, member, reading):
             continue
         path, key = reading.source.path_of(member.first), spelling_key(part, member)

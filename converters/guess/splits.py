@@ -11,7 +11,7 @@ from rolloutstore.ingest.rows import blaming
 from rolloutstore.ingest.source import Source
 
 from ..containers import bags
-from ..read.groups import Files, without_suffix
+from ..read.groups import PartFiles, without_suffix
 
 _LONGEST_PAUSE = 250_000_000  # nanoseconds from the end of one file to the start of the next
 
@@ -33,7 +33,7 @@ def with_splits_joined(parts: list[Part], source: Source) -> list[Part]:
 
 
 def _bag_files(part: Part) -> tuple[str, ...]:
-    members = part.detail.members if isinstance(part.detail, Files) else ()
+    members = part.detail.members if isinstance(part.detail, PartFiles) else ()
     return next((member.files.get("", ()) for member in members if bags.is_bag(member.first)), ())
 
 

@@ -14,7 +14,7 @@ from rolloutstore.ingest.clocks import Times, period_of, usual_clock
 from rolloutstore.ingest.names import words_in
 from rolloutstore.ingest.protocol import Origin, SourceEpisode
 from rolloutstore.ingest.recipe import Layout
-from rolloutstore.ingest.rows import ARRAYS, EncodedRows, RaggedRows
+from rolloutstore.ingest.rows import ARRAYS, FrameRows, RaggedRows
 
 from ..read.reading import Reading
 from ..read.streams import (
@@ -64,7 +64,7 @@ def _candidate(key: str, episode: SourceEpisode) -> _Found | None:
     words = set() if is_in_names else words_in(last)
     is_named = is_in_names
     if not is_in_names:
-        if isinstance(array, EncodedRows | RaggedRows) or array.ndim > 2 or array.dtype.kind not in "iufO":
+        if isinstance(array, FrameRows | RaggedRows) or array.ndim > 2 or array.dtype.kind not in "iufO":
             return None
         is_in_group = bool(groups) and words_in(groups[-1]) - UNIT_WORDS.keys() <= TIME_WORDS
         is_named = bool(words & TIME_WORDS or is_in_group or words <= UNIT_WORDS.keys() - {"s"})
@@ -123,7 +123,7 @@ def guess_times(episode: SourceEpisode) -> dict[str, Any]:
             found[key + IN_NAMES] = own
     known = [own.numbers / PER_SECOND[own.unit] for own in found.values() if own.unit]
     known += [stream.times for stream in episode.streams]
-    known += [own.times for own in arrays.values() if isinstance(own, EncodedRows) and own.times is not None]
+    known += [own.times for own in arrays.values() if isinstance(own, FrameRows) and own.times is not None]
     units = {key: own.unit for key, own in found.items() if own.unit}
     without_unit = found.keys() - units.keys()
     for key in sorted(without_unit, key=lambda key: (found[key].may_count, -len(found[key].numbers), key)):

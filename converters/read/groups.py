@@ -60,7 +60,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Files:
+class PartFiles:
     """The `detail` of a part that templates made."""
 
     members: tuple[Member, ...]
@@ -173,7 +173,7 @@ def parts_of(group: Group, files: Mapping[str, list[str]]) -> list[Part]:
                 is_description = template in group.descriptions
                 members.append(Member(template, group.files[template], by_key[own], is_description, len(own) < width))
         names = [name for member in members if not member.is_shared for own in member.files.values() for name in own]
-        detail = Files(tuple(members), key, group.tables_of_episodes)
+        detail = PartFiles(tuple(members), key, group.tables_of_episodes)
         parts.append(Part(name=_part_name(members), files=tuple(names), detail=detail))
     return parts
 
@@ -201,7 +201,7 @@ def with_unique_names(parts: list[Part]) -> list[Part]:
     named = []
     for part, own in zip(parts, numbers, strict=True):
         name, detail = part.files[0] if part.name in taken else part.name, part.detail
-        if are_ids and isinstance(detail, Files):
+        if are_ids and isinstance(detail, PartFiles):
             detail = replace(detail, number=own[0])
         taken.add(name)
         named.append(replace(part, name=name, detail=detail))

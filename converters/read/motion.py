@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutstore.ingest.rows import Array, EncodedRows, row_bytes
+from rolloutstore.ingest.rows import Array, FrameRows, row_bytes
 
 from .table import Table
 
@@ -35,7 +35,7 @@ def _state_arrays(table: Table) -> list[Array]:
     narrow = {
         key: array
         for key, array in table.arrays.items()
-        if len(array) - table.steps in (0, 1) and not isinstance(array, EncodedRows)
+        if len(array) - table.steps in (0, 1) and not isinstance(array, FrameRows)
         if array.dtype.kind in "iuf" and 0 < row_bytes(array) <= NARROW_BYTES
         if array.dtype != np.uint8 or array.ndim < 3  # in frames, a change of scene would pass for a reset
     }

@@ -32,7 +32,7 @@ from ..containers.text import NoRowsError
 from . import cameras
 from .axes import split_by_axes
 from .cuts import cut_into_episodes
-from .groups import CHUNK, ITEM, Files, Member, normalised, unmatched, without_suffix, words_of
+from .groups import CHUNK, ITEM, Member, PartFiles, normalised, unmatched, without_suffix, words_of
 from .nesting import EPISODE_WORD, episodes_in, unwrapped
 from .reading import Reading
 from .series import end_to_end, steps_in
@@ -56,7 +56,7 @@ class Loaded:
 
     @property
     def members(self) -> tuple[Member, ...]:
-        return self.part.detail.members if isinstance(self.part.detail, Files) else ()
+        return self.part.detail.members if isinstance(self.part.detail, PartFiles) else ()
 
     def place_of(self, member: Member) -> str:
         """Where the recipe's places begin for this member."""

@@ -16,7 +16,7 @@ from rolloutstore.ingest.names import TIME, follows_action, numbers_in, words_in
 from rolloutstore.ingest.options import Options, is_named, option
 from rolloutstore.ingest.protocol import DROPPED, Origin, SourceEpisode, Stream, UnsettledError
 from rolloutstore.ingest.recipe import NONE, Layout
-from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, mapped, span, whole
+from rolloutstore.ingest.rows import ARRAYS, Array, FrameRows, mapped, span, whole
 
 from .groups import with_padded_fractions
 from .reading import Reading
@@ -160,7 +160,7 @@ def _counts_up(array: Array) -> bool:
 def _clock_of(key: str, clocks: list[_Clock], episode: SourceEpisode) -> _Clock | None:
     array = episode.values[key]
     near = [clock for clock in clocks if is_near(len(array), len(clock.times))]
-    is_frames = isinstance(array, EncodedRows)
+    is_frames = isinstance(array, FrameRows)
     ranks = [(_closeness(key, own, episode), is_frames and _holds_only_times(own, episode)) for own in near]
     if not near:
         return None
@@ -200,7 +200,7 @@ def _clocks(episode: SourceEpisode, times: Mapping[str, str], options: Options) 
             clocks.append(_Clock(own, found, keys))
             waiting = [other for other in waiting if other not in keys]
     in_columns, untimed = list(clocks), []
-    for key in sorted(waiting, key=lambda key: isinstance(episode.values[key], EncodedRows)):
+    for key in sorted(waiting, key=lambda key: isinstance(episode.values[key], FrameRows)):
         if clock := _clock_of(key, in_columns, episode):
             clock.keys.append(key)
         elif (own_times := getattr(episode.values[key], "times", None)) is not None:
@@ -233,7 +233,7 @@ def _name_of(clock: _Clock, clocks: list[_Clock], episode: SourceEpisode) -> str
     group = clock.key.rpartition("/")[0]
     if clock.key.endswith("/0"):  # the first of pairs of a time and a value
         return group
-    if isinstance(episode.values[clock.key], EncodedRows):
+    if isinstance(episode.values[clock.key], FrameRows):
         choices = [labels[0], clock.key]
     elif sum(episode.origins.get(own.key) == episode.origins.get(clock.key) for own in clocks) > 1:
         choices = [clock.key, *labels]
@@ -343,7 +343,7 @@ def streams_of(found: Sorted, reading: Reading) -> tuple[SourceEpisode, list[Str
         array = episode.values[key]
         if table.is_dropped(key):
             episode.values[key] = DROPPED
-        elif isinstance(array, EncodedRows) or table.roles.get(key) == key or may_be_a_stream(array.dtype, array.shape):
+        elif isinstance(array, FrameRows) or table.roles.get(key) == key or may_be_a_stream(array.dtype, array.shape):
             raise UnsettledError(
                 f"its streams have their own clocks, and no times go with the {len(array):,} rows of {key!r}. Give it "
                 f"a column or file of times. If it is one value for the episode, use {option('per_episode', key)}. "

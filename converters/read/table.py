@@ -29,7 +29,7 @@ from rolloutstore.ingest.protocol import DROPPED, Attribute, NotRolloutsError, S
 from rolloutstore.ingest.rows import (
     ARRAYS,
     Array,
-    EncodedRows,
+    FrameRows,
     RaggedRows,
     item,
     mapped,
@@ -91,7 +91,7 @@ class Table:
         return {
             key: array
             for key, array in self.arrays.items()
-            if self.roles.get(key) in roles and not isinstance(array, EncodedRows) and not array.dtype.hasobject
+            if self.roles.get(key) in roles and not isinstance(array, FrameRows) and not array.dtype.hasobject
         }
 
     @cached_property
@@ -112,10 +112,10 @@ class Table:
     @cached_property
     def steps(self) -> int:
         """As the rewards or actions have it, since observations may have a final row. 0 if there is no array."""
-        arrays = {key: array for key, array in self.arrays.items() if not isinstance(array, EncodedRows)}
+        arrays = {key: array for key, array in self.arrays.items() if not isinstance(array, FrameRows)}
         if any(len(array) > 2 for array in self.arrays.values()):  # then one number is a value of the whole episode
             arrays = {key: array for key, array in arrays.items() if array.shape != (1,)}
-        frames = [len(array) for array in self.arrays.values() if isinstance(array, EncodedRows)]
+        frames = [len(array) for array in self.arrays.values() if isinstance(array, FrameRows)]
         kept = {key: array for key, array in arrays.items() if not self.is_dropped(key)}
         steps, with_dropped = self._usual_count(kept), self._usual_count(arrays)
         if frames and not (self.roles.keys() & kept or any(is_near(count, steps) for count in frames) or steps > 16):
@@ -174,7 +174,7 @@ def share_out(values: Values, episodes: list[SourceEpisode], reading: Reading, *
     steps = sum(episode.length for episode in episodes)
     for key, value in values.items():
         rows = len(value.items) if isinstance(value, Ragged) else len(value) if key in table.arrays else -1
-        is_timed = isinstance(value, EncodedRows) or (key in table.roles and head_of(key) == key)
+        is_timed = isinstance(value, FrameRows) or (key in table.roles and head_of(key) == key)
         if isinstance(value, Ragged) and rows == steps != count:
             value = as_rows(value, table.roles.get(key))
         if isinstance(value, Attribute) and count > 1 and is_whole_file:

@@ -24,8 +24,8 @@ from rolloutstore.store.snapshot import Snapshot
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.urls import store_root
 from rolloutstore.view.catalog import Catalog, cells
-from rolloutstore.view.filters import Selection
-from rolloutstore.view.survey import Survey
+from rolloutstore.view.filters import Matches
+from rolloutstore.view.survey import Inspection
 from rolloutstore.writing import compaction, garbage
 from rolloutstore.writing.staging import count_writers
 
@@ -52,7 +52,7 @@ def delete(store: Place, ids: tuple[int, ...], filters: tuple[str, ...], dry_run
         raise click.UsageError("Give either ids or one --where. Join conditions with `and` or `or`.")
     opened = open_store(store_root(store))
     snapshot = snapshot_of(opened)
-    survey = Survey(snapshot)
+    survey = Inspection(snapshot)
     rows, names = _matching(snapshot, survey, filters[0]) if filters else (_with_ids(snapshot, ids), set())
     if not len(rows):
         click.echo("No episode matches. Nothing was deleted.")
@@ -101,19 +101,19 @@ def _with_ids(store: Snapshot, ids: tuple[int, ...]) -> Indices:
     return rows
 
 
-def _matching(store: Snapshot, survey: Survey, text: str) -> tuple[Indices, set[str]]:
+def _matching(store: Snapshot, survey: Inspection, text: str) -> tuple[Indices, set[str]]:
     """The rows that match, and the columns that decided it."""
     if not text.strip():
         raise ArgumentError("The filter is empty, so nothing was deleted. Write one such as 'length < 10'.")
     catalog = Catalog(store, survey)
     # A first reading finds mistakes before any step is read, and tells which checks are needed.
-    needed = {catalog.measures.get(name) for name in Selection(catalog.table, text).names}
+    needed = {catalog.measures.get(name) for name in Matches(catalog.table, text).names}
     for name, results in survey.results.items():
         if needed.intersection(results.check.measures):
             with tqdm(desc=f"check {name}", total=len(store), unit="episode", leave=False, disable=None) as bar:
                 while not survey.advance([name], 0.2):
                     bar.update(results.done.sum() - bar.n)
-    selection = Selection(Catalog(store, survey).table, text)
+    selection = Matches(Catalog(store, survey).table, text)
     if selection.ambiguities:
         raise ArgumentError("\n".join(["The filter is unclear, so nothing was deleted.", *selection.ambiguities]))
     if selection.undecided:

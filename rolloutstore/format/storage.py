@@ -15,7 +15,7 @@ from rolloutstore.format.schema import Column, is_wide
 from rolloutstore.format.segment import Location
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import SourceTable
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source, Status
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, MappedColumn, Status
 from rolloutstore.media.encoded import EncodedRows
 
 SLICE_BYTES = 1 << 22
@@ -93,7 +93,7 @@ class Storage(ABC):
     """
 
     # What the kernel needs, if it can read the column. Its runs then join one call with those of other segments.
-    source: Source | None = None
+    source: MappedColumn | None = None
 
     def __init__(self, column: Column, rows: int) -> None:
         self.column, self.rows = column, rows
@@ -131,7 +131,7 @@ class Storage(ABC):
 class KernelStorage(Storage):
     """A column that the kernel, or its twin, reads."""
 
-    source: Source
+    source: MappedColumn
 
     def gather(self, rows: Indices, count: int, out: NDArray[Any], runs: Indices, conversion: Conversion) -> int:
         every = np.full(len(out), SKIP)

@@ -23,7 +23,7 @@ from rolloutstore.ingest.report import Notes, StreamFacts, some
 from rolloutstore.ingest.rows import (
     ARRAYS,
     Array,
-    EncodedRows,
+    FrameRows,
     RaggedRows,
     blank_rows,
     blocks,
@@ -97,7 +97,7 @@ class _Track:
         self.age_modes |= {f"{AGE}/{key}": self.modes[key] for key in measured if self.modes[key] != self.mode}
         self.period = period_of(self.times)
         self.is_camera = stream.is_camera or any(
-            isinstance(array, EncodedRows) or is_picture(array) for array in self.data.values()
+            isinstance(array, FrameRows) or is_picture(array) for array in self.data.values()
         )
         self.is_regular = not stream.has_events and self.mode != "hold" and self._has_a_rate(longest)
 
@@ -413,7 +413,7 @@ def _is_a_label(key: str, array: Array) -> bool:
 
 
 def _is_numbers(array: Array) -> bool:
-    return not (array.dtype.hasobject or isinstance(array, EncodedRows) or is_picture(array))
+    return not (array.dtype.hasobject or isinstance(array, FrameRows) or is_picture(array))
 
 
 def _all_samples(track: _Track, bounds: Rows, options: Options) -> dict[str, Array]:

@@ -31,7 +31,7 @@ from rolloutstore.ingest.names import (
 from rolloutstore.ingest.options import Options, is_named, option
 from rolloutstore.ingest.protocol import DROPPED, EMPTY, UnsettledError
 from rolloutstore.ingest.report import Notes, some
-from rolloutstore.ingest.survey import TEXT, Field, Shapes
+from rolloutstore.ingest.survey import TEXT, Shapes, ValueFacts
 
 COLUMN, VALUE, NOTHING = "column", "value", "nothing"
 _INFOS = ("info", "infos", "env_info", "env_infos", "agent_info", "agent_infos", "extras")
@@ -87,7 +87,7 @@ def may_be_a_stream(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
 class _Seen(NamedTuple):
     """A key as some episodes have it."""
 
-    field: Field
+    field: ValueFacts
     steps: int
     episodes: int
 
@@ -194,7 +194,7 @@ def _row_shape(seen: list[_Seen], role: str | None) -> tuple[Any, ...]:
     return (None, *usual[1:]) if all(each.field.shape[2:] == usual[1:] for each in seen) else usual
 
 
-def _has_rows_of(shape: tuple[Any, ...], field: Field) -> bool:
+def _has_rows_of(shape: tuple[Any, ...], field: ValueFacts) -> bool:
     own = field.shape[1:]
     return own == shape or (None in shape and len(own) == len(shape) and own[1:] == shape[1:])
 
@@ -286,7 +286,7 @@ def _counts(rules: Rules, shapes: Shapes) -> Counts:
     return Counts(shapes.length, {key: field.shape[0] for key, field in columns if field.shape})
 
 
-def _is_simplified(key: str, field: Field, rules: Rules) -> bool:
+def _is_simplified(key: str, field: ValueFacts, rules: Rules) -> bool:
     return field.simpler is not None and (key not in rules or rules[key].kind != COLUMN)
 
 
@@ -315,7 +315,7 @@ def fitted(rules: Rules, shapes: Shapes, options: Options) -> Aligned:
         raise SourceError(f"{text} {_or_drop(head_of(key) if is_odd_group else key, 'Or use')}") from None
 
 
-def _check_streams(fields: Mapping[str, Field], rules: Rules) -> None:
+def _check_streams(fields: Mapping[str, ValueFacts], rules: Rules) -> None:
     """Each has an age. Its columns would each be refused too, and one at a time."""
     ours = {key for key, field in fields.items() if head_of(key) == AGE != key and not field.fault}
     theirs = {key for key, rule in rules.items() if head_of(key) == AGE != key}
@@ -339,7 +339,7 @@ def _or_drop(key: str, lead: str) -> str:
     return f"{lead} {option('drop', key)} to leave it out of all episodes."
 
 
-def _check_field(key: str, field: Field, rule: Rule, options: Options) -> None:
+def _check_field(key: str, field: ValueFacts, rule: Rule, options: Options) -> None:
     if field.fault and field.fault.is_data:
         raise UnsettledError(f"{key!r} cannot be stored: {field.fault.reason}. {_or_drop(key, 'Use')}")
     if field.fault or rule.as_json:

@@ -15,7 +15,7 @@ from rolloutstore.ingest.names import find_roles
 from rolloutstore.ingest.options import ALL_PICTURES, Options
 from rolloutstore.ingest.protocol import SourceEpisode
 from rolloutstore.ingest.report import Notes
-from rolloutstore.ingest.rows import ARRAYS, Array, EncodedRows, mapped
+from rolloutstore.ingest.rows import ARRAYS, Array, FrameRows, mapped
 from rolloutstore.media.encoded import encoded_of
 
 PICTURES_CHANGED = "<pictures>"  # among `Notes.names` once an option has found a column to change
@@ -39,10 +39,10 @@ def with_red_and_blue_swapped(array: Array) -> Array:
         return rows
 
     swapped, encoded = mapped(array, swap), encoded_of(array)
-    if not isinstance(array, EncodedRows):
+    if not isinstance(array, FrameRows):
         return swapped
     kept = None if encoded is None else encoded.swapped()
-    return EncodedRows(swapped.shape, swapped.dtype, lambda start, stop: swapped[start:stop], kept)
+    return FrameRows(swapped.shape, swapped.dtype, lambda start, stop: swapped[start:stop], kept)
 
 
 def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes) -> SourceEpisode:
@@ -54,7 +54,7 @@ def with_pictures_changed(episode: SourceEpisode, options: Options, notes: Notes
     for key, array in arrays.items():
         role, bgr = roles.get(key), options.bgr or ()
         names = options.spellings(key, role)
-        has_steps = is_near(len(array), episode.length) or role is not None or isinstance(array, EncodedRows)
+        has_steps = is_near(len(array), episode.length) or role is not None or isinstance(array, FrameRows)
         is_frames = role != "action" and is_picture(array) and has_steps
         if set(names) & set(bgr) and not (is_frames and has_colour(array)):
             raise ArgumentError(f"`bgr` names {key!r}, whose rows of shape {array.shape[1:]} are no colour pictures.")
@@ -88,15 +88,15 @@ def _planes(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _changed(array: Array, name: str, size: pictures.Size | None, gray: bool, swap: bool) -> Array:
-    is_frames = isinstance(array, EncodedRows)
+    is_frames = isinstance(array, FrameRows)
     if swap:
         array = with_red_and_blue_swapped(array)
     if gray:
         array = mapped(array, lambda rows: _gray(_planes(rows)))
     if size:
         array = mapped(array, partial(pictures.resized_column, name, size=size))
-    if is_frames and not isinstance(array, EncodedRows):
-        return EncodedRows(array.shape, array.dtype, lambda start, stop: array[start:stop])
+    if is_frames and not isinstance(array, FrameRows):
+        return FrameRows(array.shape, array.dtype, lambda start, stop: array[start:stop])
     return array
 
 

@@ -18,7 +18,7 @@ from rolloutstore.ingest.pictures import PICTURES_CHANGED
 from rolloutstore.ingest.protocol import Part, UnsettledError
 from rolloutstore.ingest.report import Notes, Problem, refusal, some
 from rolloutstore.ingest.stored_form import StoredForm
-from rolloutstore.ingest.survey import LOOSE_JPEG, Field, Shapes, Survey, SurveyedPart
+from rolloutstore.ingest.survey import LOOSE_JPEG, Shapes, Survey, SurveyedPart, ValueFacts
 from rolloutstore.messages import counted
 from rolloutstore.writing.new_segment import SEGMENT_BYTES
 
@@ -201,7 +201,7 @@ def working_bytes(form: StoredForm, shapes: Shapes) -> int:
         if rule.kind == NOTHING:
             continue
         rows = shapes.length + rule.final + rule.history if rule.kind == COLUMN else 1
-        size = rows * (rule.column.row_bytes + fields.get(key, Field()).ragged_bytes)
+        size = rows * (rule.column.row_bytes + fields.get(key, ValueFacts()).ragged_bytes)
         if rule.kind == COLUMN and len(rule.shape) > 1 and key in fields:
             encoding, own = choice.encoding_for(rule.name, rule.column), fields[key].encoding
             is_kept = bool(own) and (encoding.keeps_loose_files if own == LOOSE_JPEG else encoding.automatic)

@@ -85,7 +85,7 @@ class LazyRows:
         return LazyRows((stop - start, *self.shape[1:]), self.dtype, lambda a, b: self[start + a : start + b])
 
 
-class EncodedRows(LazyRows):
+class FrameRows(LazyRows):
     """Frames that are still JPEG, video or the like. Shape and dtype are the decoded ones, and slicing decodes.
 
     Cutting episodes only calls `span`, and the audit never reads them. So `encoded`, the same frames as bytes that
@@ -101,12 +101,12 @@ class EncodedRows(LazyRows):
         self.encoded = encoded
         self.times: NDArray[np.float64] | None = None  # the seconds at which a whole video shows its frames
 
-    def span(self, start: int, stop: int) -> "EncodedRows":
+    def span(self, start: int, stop: int) -> "FrameRows":
         shape, encoded = (
             (stop - start, *self.shape[1:]),
             None if self.encoded is None else self.encoded.span(start, stop),
         )
-        return EncodedRows(shape, self.dtype, lambda a, b: self[start + a : start + b], encoded)
+        return FrameRows(shape, self.dtype, lambda a, b: self[start + a : start + b], encoded)
 
 
 class RaggedRows(LazyRows):
@@ -257,14 +257,14 @@ def taken(array: Array, rows: NDArray[np.int64]) -> Array:
             return array[rows[start:stop]]
         distinct, places = np.unique(rows[start:stop], return_inverse=True)
         # One read of narrow rows is quicker than many, but frames that nobody wants should not be decoded.
-        skips = np.diff(distinct) > (1 if isinstance(array, EncodedRows) else 64)
+        skips = np.diff(distinct) > (1 if isinstance(array, FrameRows) else 64)
         is_new_block = np.diff(distinct * row_bytes(array) // BLOCK_BYTES) > 0
         runs = np.split(distinct, np.flatnonzero(skips | is_new_block) + 1)
         return np.concatenate([array[run[0] : run[-1] + 1][run - run[0]] for run in runs])[places]
 
     shape = (len(rows), *array.shape[1:])
-    if isinstance(array, EncodedRows):
-        return EncodedRows(shape, array.dtype, read, None if array.encoded is None else array.encoded.taken(rows))
+    if isinstance(array, FrameRows):
+        return FrameRows(shape, array.dtype, read, None if array.encoded is None else array.encoded.taken(rows))
     return LazyRows(shape, array.dtype, read)
 
 
@@ -328,7 +328,7 @@ def by_chunks(array: LazyRows, chunk_rows: int) -> LazyRows:
 
 def read_ahead(array: Array) -> Array:
     """The same rows, fetched a block at a time: short episodes would otherwise cost a read each."""
-    if not isinstance(array, LazyRows) or isinstance(array, EncodedRows | RaggedRows) or row_bytes(array) > BLOCK_BYTES:
+    if not isinstance(array, LazyRows) or isinstance(array, FrameRows | RaggedRows) or row_bytes(array) > BLOCK_BYTES:
         return array
     step = BLOCK_BYTES // max(1, row_bytes(array))
     return _cached(array, lambda start, stop: max(stop, start + step))

@@ -79,7 +79,7 @@ class Examined(NamedTuple):
     digests: list[bytes]  # of the episodes' numbers, which show copies
 
 
-class Reader(Protocol):
+class SourceReader(Protocol):
     """The functions of `converters/reader.py`, which documents them."""
 
     def list_parts(self, source: Source, destination: Path, cleanup: ExitStack, scratch: Path | None) -> Listing: ...
@@ -100,9 +100,9 @@ class Reader(Protocol):
 
 
 @cache
-def reader() -> Reader:
+def reader() -> SourceReader:
     for point in entry_points(group=GROUP, name=BUILT_IN):
-        found: Reader = point.load()
+        found: SourceReader = point.load()
         return found
     raise UnsupportedFormatError("The converters are not registered. Install rolloutstore with pip to register them.")
 

@@ -16,7 +16,7 @@ from rolloutstore.ingest.pictures import with_pictures_changed
 from rolloutstore.ingest.protocol import EMPTY, Attribute, Part, SourceEpisode, UnsettledError, Unstorable
 from rolloutstore.ingest.recipe import Layout
 from rolloutstore.ingest.report import Notes, Problem, progress_bar, some
-from rolloutstore.ingest.rows import EncodedRows, RaggedRows, row_bytes
+from rolloutstore.ingest.rows import FrameRows, RaggedRows, row_bytes
 from rolloutstore.ingest.source import Listing, Source, reader
 from rolloutstore.media.encoded import encoded_of
 from rolloutstore.workers import Workers
@@ -25,7 +25,7 @@ TEXT, LOOSE_JPEG = "text", "jpeg files"
 _SAMPLES, _SAMPLE_BYTES = 8, 256 << 20
 
 
-class Field(NamedTuple):
+class ValueFacts(NamedTuple):
     """What one episode has under one key."""
 
     dtype: str = ""
@@ -44,13 +44,13 @@ class Shapes(NamedTuple):
     """All that planning needs to know of an episode. Most episodes share theirs with others."""
 
     length: int
-    items: tuple[tuple[str, Field], ...]
+    items: tuple[tuple[str, ValueFacts], ...]
     alignment: str | None
     keeps_names: bool
     is_exact: bool
 
     @property
-    def fields(self) -> dict[str, Field]:
+    def fields(self) -> dict[str, ValueFacts]:
         return dict(self.items)
 
 
@@ -180,22 +180,26 @@ def shapes_of(episode: SourceEpisode) -> Shapes:
     return Shapes(episode.length, tuple(fields.items()), episode.alignment, episode.keeps_names, episode.is_exact)
 
 
-def _field(value: Any, history: int) -> Field:
+def _field(value: Any, history: int) -> ValueFacts:
     is_value = isinstance(value, Attribute)
     array = value.value if is_value else value
     if isinstance(array, Unstorable):
-        return Field(fault=array)
+        return ValueFacts(fault=array)
     if 0 in array.shape:
-        return Field(fault=EMPTY)
+        return ValueFacts(fault=EMPTY)
     if isinstance(array, RaggedRows):
         size = 1 << array.usual_bytes.bit_length()  # rounded, so that episodes can share their `Shapes`
-        return Field(_dtype_name(array.item.dtype), (len(array), None, *array.item.shape), history, ragged_bytes=size)
+        return ValueFacts(
+            _dtype_name(array.item.dtype), (len(array), None, *array.item.shape), history, ragged_bytes=size
+        )
     if row_bytes(array) > MAX_ROW_BYTES or array.ndim > MAX_AXES:
-        return Field(fault=Unstorable(f"a row of {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes"))
+        return ValueFacts(
+            fault=Unstorable(f"a row of {array.shape[1:]} is past the limit of 1 GiB and {MAX_AXES} axes")
+        )
     encoded, encoding = encoded_of(array), ""
     if encoded is not None:
         encoding = LOOSE_JPEG if encoded.is_loose else encoded.codec
-    return Field(_dtype_name(array.dtype), array.shape, history, is_value, isinstance(array, EncodedRows), encoding)
+    return ValueFacts(_dtype_name(array.dtype), array.shape, history, is_value, isinstance(array, FrameRows), encoding)
 
 
 @lru_cache(maxsize=64)  # NumPy works the name out each time, and this runs for every column of every episode

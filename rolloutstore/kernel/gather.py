@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 
 from rolloutstore.indices import Indices, as_indices, grouped
 from rolloutstore.kernel import backend, twin
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Layout, Source, Status, first_key_flag
+from rolloutstore.kernel.source import (
+    COPY,
+    SKIP,
+    ByteLayout,
+    Conversion,
+    GatherError,
+    MappedColumn,
+    Status,
+    first_key_flag,
+)
 
 
 class Decoder(Protocol):
@@ -22,9 +31,9 @@ class Decoder(Protocol):
 class SourceTable:
     """A slot for each segment, filled by `load` when a gather first needs it."""
 
-    def __init__(self, slots: int, row_bytes: int, load: Callable[[int], Source | Decoder]) -> None:
+    def __init__(self, slots: int, row_bytes: int, load: Callable[[int], MappedColumn | Decoder]) -> None:
         self._row_bytes, self._load = row_bytes, load
-        self._sources: list[Source | Decoder | None] = [None] * slots
+        self._sources: list[MappedColumn | Decoder | None] = [None] * slots
         self._handles: list[object] = [None] * slots
 
     def drop(self, slot: int) -> None:
@@ -57,14 +66,14 @@ class SourceTable:
         by_run[(rows < 0) & (rows != SKIP)] = "" if out.dtype.hasobject else 0
         # Lists of this call's own: loading one slot may drop another from the table.
         handles: list[object] = []
-        twin_sources: dict[int, Source] = {}
+        twin_sources: dict[int, MappedColumn] = {}
         handle_numbers, (native_rows, twin_rows) = np.zeros_like(slots), np.full((2, len(rows)), SKIP, np.int64)
         for slot, runs in runs_by_slot(slots, rows):
             source, handle = self._source(slot)
             if is_native and handle is not None:
                 handle_numbers[runs], native_rows[runs] = len(handles), rows[runs]
                 handles.append(handle)
-            elif isinstance(source, Source):
+            elif isinstance(source, MappedColumn):
                 twin_sources[slot], twin_rows[runs] = source, rows[runs]
             else:
                 decoded += source.gather(rows[runs], count, by_run, runs, conversion)
@@ -74,15 +83,20 @@ class SourceTable:
             decoded += twin.gather(twin_sources, slots, twin_rows, count, out, conversion)
         return decoded
 
-    def _source(self, slot: int) -> tuple[Source | Decoder, object]:
+    def _source(self, slot: int) -> tuple[MappedColumn | Decoder, object]:
         source, handle = self._sources[slot] or self._load(slot), self._handles[slot]
-        if handle is None and backend.is_native and isinstance(source, Source) and source.layout != Layout.BLOSC_CHUNKS:
+        if (
+            handle is None
+            and backend.is_native
+            and isinstance(source, MappedColumn)
+            and source.layout != ByteLayout.BLOSC_CHUNKS
+        ):
             handle = _handle_of(source)
         self._sources[slot], self._handles[slot] = source, handle
         return source, handle
 
 
-def _handle_of(source: Source) -> object:
+def _handle_of(source: MappedColumn) -> object:
     buffers = source.data, source.table, b"" if source.expected is None else source.expected, source.checked
     return backend.native.source(source.layout, *buffers, source.rows, source.row_bytes, source.offset, source.unit)
 
@@ -123,7 +137,7 @@ def decode_chunk(chunk: bytes, out: NDArray[Any]) -> None:
     """Fills the contiguous `out` with all its rows, or raises GatherError."""
     data = np.frombuffer(chunk + google_crc32c.value(chunk).to_bytes(4, "little"), np.uint8)
     index, flags = np.array([[0, len(data)]], np.uint64), np.zeros(first_key_flag(1, len(data)), np.uint8)
-    source = Source(Layout.KEYFRAME_CHUNKS, data, index, flags, len(out), out.nbytes // len(out), 0, len(out))
+    source = MappedColumn(ByteLayout.KEYFRAME_CHUNKS, data, index, flags, len(out), out.nbytes // len(out), 0, len(out))
     zero = np.zeros(1, np.int64)
     SourceTable(1, source.row_bytes, lambda slot: source).gather(zero, zero, len(out), out)
 

@@ -21,7 +21,7 @@ class Status(IntEnum):
     BAD_ROW = 3
 
 
-class Layout(IntEnum):
+class ByteLayout(IntEnum):
     FLAT = 0
     BITS = 1
     RAW_CHUNKS = 2
@@ -49,10 +49,10 @@ COPY = Conversion()
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class MappedColumn:
     """One column in one mapped file."""
 
-    layout: Layout
+    layout: ByteLayout
     data: NDArray[np.uint8]
     table: NDArray[Any]  # a uint32 checksum a block, or a uint64 offset and size a chunk
     checked: NDArray[np.uint8]  # a flag a block or chunk, set once its checksum has passed

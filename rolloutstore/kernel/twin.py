@@ -14,11 +14,11 @@ from rolloutstore.kernel.rendering import rendered
 from rolloutstore.kernel.source import (
     KEY_BLOCK,
     SKIP,
+    ByteLayout,
     Conversion,
     GatherError,
-    Layout,
+    MappedColumn,
     Operation,
-    Source,
     Status,
     first_key_flag,
 )
@@ -100,7 +100,7 @@ def _fields(data: Bytes, widths: Indices) -> Indices:
 
 
 def gather(
-    sources: Mapping[int, Source],
+    sources: Mapping[int, MappedColumn],
     slots: Indices,
     rows: Indices,
     count: int,
@@ -117,16 +117,16 @@ def gather(
         places = (runs[members, None] * count + np.arange(count)).reshape(-1)
         if wanted.min() < 0 or wanted.max() >= source.rows:
             raise GatherError(Status.BAD_ROW, slot)
-        if source.layout <= Layout.BITS:
+        if source.layout <= ByteLayout.BITS:
             put(_flat_rows(source, slot, wanted), target, places, conversion)
             continue
         for chunk, inside in grouped(wanted // source.unit):
-            if source.layout == Layout.KEYFRAME_CHUNKS:
+            if source.layout == ByteLayout.KEYFRAME_CHUNKS:
                 distinct, order = np.unique(wanted[inside] % source.unit, return_inverse=True)
                 decoded = _key_rows(source, slot, chunk, distinct)
             else:
                 decoded, order = _chunk_rows(source, slot, chunk), wanted[inside] % source.unit
-            decoded_bytes += decoded.size * (source.layout != Layout.RAW_CHUNKS)
+            decoded_bytes += decoded.size * (source.layout != ByteLayout.RAW_CHUNKS)
             put(decoded[order], target, places[inside], conversion)
     return decoded_bytes
 
@@ -147,15 +147,15 @@ def put(rows: Bytes, target: Bytes, places: Indices, conversion: Conversion) -> 
     target[places] = _convert(rows, conversion)
 
 
-def _check(source: Source, slot: int, unit: int, data: Bytes, expected: int, so_far: int = 0) -> None:
+def _check(source: MappedColumn, slot: int, unit: int, data: Bytes, expected: int, so_far: int = 0) -> None:
     if not source.checked[unit]:
         if google_crc32c.extend(so_far, data.tobytes()) != expected:
             raise GatherError(Status.BAD_CHECKSUM, slot)
         source.checked[unit] = 1
 
 
-def _flat_rows(source: Source, slot: int, rows: Indices) -> Bytes:
-    per_byte = 8 if source.layout == Layout.BITS else 1
+def _flat_rows(source: MappedColumn, slot: int, rows: Indices) -> Bytes:
+    per_byte = 8 if source.layout == ByteLayout.BITS else 1
     first, last = (
         (source.offset + (rows * source.row_bytes + end) // per_byte) >> source.unit
         for end in (0, source.row_bytes - 1)
@@ -167,14 +167,14 @@ def _flat_rows(source: Source, slot: int, rows: Indices) -> Bytes:
             data = source.data[block << source.unit : (block + 1) << source.unit]
             _check(source, slot, block, data, int(source.table[block]))
     values = source.data[source.offset :]
-    if source.layout == Layout.BITS:
+    if source.layout == ByteLayout.BITS:
         bits = rows[:, None] * source.row_bytes + np.arange(source.row_bytes)
         unpacked: Bytes = (values[bits // 8] >> bits % 8 & 1).astype(np.uint8)
         return unpacked
     return values[: source.rows * source.row_bytes].reshape(source.rows, -1).take(rows, axis=0)
 
 
-def _stored_chunk(source: Source, slot: int, chunk: int) -> tuple[Bytes, int]:
+def _stored_chunk(source: MappedColumn, slot: int, chunk: int) -> tuple[Bytes, int]:
     """Its bytes, and the checksum that follows them."""
     offset, size = source.table[chunk].tolist()
     if size < 4 or offset + size > len(source.data):
@@ -185,7 +185,7 @@ def _stored_chunk(source: Source, slot: int, chunk: int) -> tuple[Bytes, int]:
     return source.data[offset : offset + size - 4], checksum
 
 
-def _key_rows(source: Source, slot: int, number: int, rows: Indices) -> Bytes:
+def _key_rows(source: MappedColumn, slot: int, number: int, rows: Indices) -> Bytes:
     data, checksum = _stored_chunk(source, slot, number)
     flag = first_key_flag(number, int(source.table[number, 0]))
 
@@ -212,11 +212,11 @@ def _key_rows(source: Source, slot: int, number: int, rows: Indices) -> Bytes:
     return decoded
 
 
-def _chunk_rows(source: Source, slot: int, chunk: int) -> Bytes:
+def _chunk_rows(source: MappedColumn, slot: int, chunk: int) -> Bytes:
     data, checksum = _stored_chunk(source, slot, chunk)
     _check(source, slot, chunk, data, checksum)
     expected = source.unit * source.row_bytes
-    if source.layout != Layout.RAW_CHUNKS:
+    if source.layout != ByteLayout.RAW_CHUNKS:
         # Blosc believes its header, so the sizes there are checked first.
         if len(data) < 16 or data[:16].view("<u4")[1::2].tolist() != [expected, len(data)]:
             raise GatherError(Status.BAD_ENCODING, slot)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutstore.format.codec_choice import has_encoded_frames
-from rolloutstore.remote.threads import Workers
+from rolloutstore.remote.threads import StoppablePool
 from rolloutstore.sampling.fields.reader import Noise, Outputs, Reader
 from rolloutstore.sampling.schedule import Draw, Schedule
 from rolloutstore.sampling.source import WindowSource
@@ -105,7 +105,7 @@ class Prefetcher:
         self._epoch, self._next = epoch, start
         self._ahead = ahead if schedule.max_ahead is None else min(ahead, schedule.max_ahead)
         self._queue: deque[_Group] = deque()
-        self._pool: Workers | None = None
+        self._pool: StoppablePool | None = None
         self._pid = os.getpid()
         self._outputs: dict[int, Outputs] = {}  # by span
         self._decoding = _Decoding([], 0)
@@ -178,7 +178,7 @@ class Prefetcher:
 
     def _submit(self, fill: Callable[[], None]) -> Callable[[], None]:
         if self._pool is None:
-            self._pool = Workers(self._threads, _THREAD_NAME)
+            self._pool = StoppablePool(self._threads, _THREAD_NAME)
         return self._pool.submit(fill).result
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from rolloutstore.indices import Indices
 from rolloutstore.media.colours import Reformatter
 from rolloutstore.media.encoded import MediaError, library
-from rolloutstore.media.track import Stream, Track, av_packet
+from rolloutstore.media.track import StreamFormat, Track, av_packet
 
 MAX_IDLE = 32
 MAX_DELAY = 15
@@ -65,7 +65,7 @@ def decode(track: Track, packets: Indices) -> Iterator[tuple[Reformatter, Any, l
         del _idle[:-MAX_IDLE]
 
 
-def new_context(stream: Stream) -> Any:
+def new_context(stream: StreamFormat) -> Any:
     is_av1 = stream.format == "av1"
     context = library("av").CodecContext.create("libdav1d" if is_av1 else stream.format, "r")
     stream.describe_to(context)
@@ -100,7 +100,7 @@ def _take(track: Track, chain: Chain) -> "_VideoDecoder":
 
 
 class _VideoDecoder:
-    def __init__(self, stream: Stream, delay: int) -> None:
+    def __init__(self, stream: StreamFormat, delay: int) -> None:
         self.stream, self.delay, self._context = stream, delay, new_context(stream)
         expect_delay(self._context, delay)
         self.reformatter = Reformatter()

@@ -17,7 +17,7 @@ from rolloutstore.media.blocks import has_several_headers
 from rolloutstore.media.colours import Reformatter
 from rolloutstore.media.decoder import MAX_DELAY, expect_delay, is_intra, new_context
 from rolloutstore.media.encoded import MediaError, library
-from rolloutstore.media.track import Stream, Track, av_packet, keyframes_of, ranks
+from rolloutstore.media.track import StreamFormat, Track, av_packet, keyframes_of, ranks
 from rolloutstore.media.video import VideoRows
 
 # Other formats, such as playlists, would make FFmpeg open further files and addresses.
@@ -107,7 +107,7 @@ def _open(source: Path | bytes, number: int) -> VideoRows:
                 if not stamps and has_several_headers(second):
                     raise MediaError("the video's encoder settings change midway. Encode it again with ffmpeg")
             elif packet.has_sidedata("new_extradata"):
-                _check_new_header(Stream.of(video.codec_context), packet, len(stamps))
+                _check_new_header(StreamFormat.of(video.codec_context), packet, len(stamps))
             if packet.is_keyframe:
                 keys.append(len(stamps))
             if keys:
@@ -117,7 +117,7 @@ def _open(source: Path | bytes, number: int) -> VideoRows:
                 is_delayed |= packet.pts != packet.dts
         if not any(is_shown):
             raise MediaError("the video has no frames")
-        stream, fps = Stream.of(video.codec_context), rate_of(video)
+        stream, fps = StreamFormat.of(video.codec_context), rate_of(video)
         times, shown = np.array(stamps) * float(video.time_base), np.array(is_shown)
         container = video.container.format.name
         may_reorder = video.codec_context.has_b_frames or (container, stream.format) == ("avi", "h264")
@@ -141,7 +141,7 @@ def _open(source: Path | bytes, number: int) -> VideoRows:
     return VideoRows(track, order, times=times[order])
 
 
-def _check_new_header(stream: Stream, packet: Any, number: int) -> None:
+def _check_new_header(stream: StreamFormat, packet: Any, number: int) -> None:
     """Only the first header is kept, which is enough where each keyframe repeats its own."""
     changed = structs.replace(stream, header=bytes(packet.get_sidedata("new_extradata")))
     old, new = (_picture_alone(one, bytes(packet)) for one in (stream, changed))
@@ -150,7 +150,7 @@ def _check_new_header(stream: Stream, packet: Any, number: int) -> None:
         raise MediaError(f"the video's encoder settings change at frame {number}. Encode it again with ffmpeg")
 
 
-def _picture_alone(stream: Stream, data: bytes) -> Any:
+def _picture_alone(stream: StreamFormat, data: bytes) -> Any:
     context = new_context(stream)
     try:
         return next(iter(context.decode(av_packet(data, 0)) + context.decode(None)), None)
@@ -158,7 +158,7 @@ def _picture_alone(stream: Stream, data: bytes) -> Any:
         return None
 
 
-def _order_by_decoding(stream: Stream, packets: _Packets, keys: list[int]) -> tuple[Indices, Any, list[int], Any]:
+def _order_by_decoding(stream: StreamFormat, packets: _Packets, keys: list[int]) -> tuple[Indices, Any, list[int], Any]:
     """Where the file does not settle it: the packets' positions, which give a frame, the true keys, and the size."""
     context, count, order, intra, sizes = new_context(stream), len(packets.sizes), [], {0}, set()
     expect_delay(context, MAX_DELAY)

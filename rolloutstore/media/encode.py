@@ -12,7 +12,7 @@ from rolloutstore.media.decoder import decode
 from rolloutstore.media.encoded import Pixels, library
 from rolloutstore.media.jpeg import encode_jpeg
 from rolloutstore.media.mp4 import DEFAULT_FPS
-from rolloutstore.media.track import Stream, Track, keyframes_of
+from rolloutstore.media.track import StreamFormat, Track, keyframes_of
 from rolloutstore.media.video import VideoRows
 
 DEFAULT_CRF = 20
@@ -23,7 +23,7 @@ _COMPARED_AT_ONCE = 32
 class _Clip:
     """One clip of H.264, which begins with a keyframe. Its packets are held in memory."""
 
-    def __init__(self, stream: Stream, options: dict[str, str]) -> None:
+    def __init__(self, stream: StreamFormat, options: dict[str, str]) -> None:
         av = library("av")
         self._packets: list[bytes] = []
         self._keys: list[int] = []
@@ -46,7 +46,7 @@ class _Clip:
         self._encode(None)
         numbers, sizes = np.arange(self.count), np.array([len(data) for data in self._packets])
         keyframes = keyframes_of(np.array(self._keys), numbers)
-        return Track(Stream.of(self._context), self._packets.__getitem__, sizes, numbers, keyframes)
+        return Track(StreamFormat.of(self._context), self._packets.__getitem__, sizes, numbers, keyframes)
 
     def _encode(self, frame: object) -> None:
         for packet in self._context.encode(frame):
@@ -67,7 +67,7 @@ class VideoEncoder(_Clip):
         colours = BT601, FULL_RANGE if is_grey else LIMITED_RANGE, UNSPECIFIED, UNSPECIFIED
         # "psnr" stops trading true pixels for pleasing ones.
         super().__init__(
-            Stream("h264", b"", height, width, pixels, colours), {"crf": str(crf), "tune": "fastdecode,psnr"}
+            StreamFormat("h264", b"", height, width, pixels, colours), {"crf": str(crf), "tune": "fastdecode,psnr"}
         )
 
     def add(self, frames: Pixels) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rolloutstore.indices import Indices
 from rolloutstore.media.encoded import library
-from rolloutstore.media.track import Stream, Track, av_packet, ranks
+from rolloutstore.media.track import StreamFormat, Track, av_packet, ranks
 from rolloutstore.media.video import VideoRows
 
 DEFAULT_FPS = 30
@@ -33,7 +33,7 @@ class Mp4Writer:
 
     def __init__(self, path: Path, fps: float | Fraction | None = None) -> None:
         self._path, self._scratch, self._fps = path, path.with_name(path.name + ".packets"), fps
-        self.stream: Stream | None = None
+        self.stream: StreamFormat | None = None
         self.size = 0
         # For each packet of the file, as in a Track.
         self._sizes: list[int] = []
@@ -110,7 +110,7 @@ class Mp4Writer:
         return self._run is not None and self._run.track is track and self._run.start <= start <= self._run.stop
 
 
-def _add_stream(container: Any, stream: Stream) -> Any:
+def _add_stream(container: Any, stream: StreamFormat) -> Any:
     """PyAV takes a header only for a stream that copies another, so it gets an empty file of that codec to copy."""
     if fourcc := _FOURCC.get(stream.format):
         empty, kind = struct.pack("<4sHH4sHHIIQ", b"DKIF", 0, 32, fourcc, stream.width, stream.height, 1, 1, 0), "ivf"

@@ -18,7 +18,7 @@ MAX_REORDER = 64  # how many packets after a frame's may be shown before it
 _COLOURS = ("colorspace", "color_range", "color_primaries", "color_trc")
 
 
-class Stream(msgspec.Struct, frozen=True):
+class StreamFormat(msgspec.Struct, frozen=True):
     """All that a decoder is told before the first packet."""
 
     format: str
@@ -29,7 +29,7 @@ class Stream(msgspec.Struct, frozen=True):
     colours: tuple[int, int, int, int]
 
     @classmethod
-    def of(cls, context: Any) -> "Stream":
+    def of(cls, context: Any) -> "StreamFormat":
         """From PyAV's context of a decoder or an encoder."""
         colours: Any = tuple(int(getattr(context, name)) for name in _COLOURS)
         size = context.height, context.width
@@ -51,7 +51,7 @@ class Stream(msgspec.Struct, frozen=True):
 class Track:
     """Packets are numbered in the order of decoding, which B-frames make differ from that of showing."""
 
-    stream: Stream
+    stream: StreamFormat
     read: Callable[[int], bytes]
     sizes: Indices
     positions: Indices  # of each packet's frame, in the order of showing

@@ -16,7 +16,7 @@ from rolloutstore.format.segment import SEGMENTS, is_shard
 from rolloutstore.remote.clients import Listed
 from rolloutstore.remote.files import RemoteFiles
 from rolloutstore.remote.requests import Remote
-from rolloutstore.remote.threads import Workers, raise_if_unwanted
+from rolloutstore.remote.threads import StoppablePool, raise_if_unwanted
 from rolloutstore.urls import place_of
 from rolloutstore.writing.transaction import is_inside
 
@@ -133,7 +133,7 @@ class Folder:
             return len(data) == size
 
         if not fetch_piece(0):
-            with Workers(_PIECES_AT_ONCE, "rolloutstore-piece") as workers:
+            with StoppablePool(_PIECES_AT_ONCE, "rolloutstore-piece") as workers:
                 workers.each(fetch_piece, range(_PIECE_BYTES, size, _PIECE_BYTES))
         file.check(path)
 

@@ -30,7 +30,7 @@ _own = threading.local()
 _is_ending = threading.Event()
 
 
-class Workers(ThreadPoolExecutor):
+class StoppablePool(ThreadPoolExecutor):
     """A pool whose threads stop waiting for servers once it is shut down."""
 
     def __init__(self, count: int, name: str) -> None:
@@ -115,9 +115,9 @@ class Threads:
 
     def __init__(self) -> None:
         self.requests = _Requests()
-        self.readers = Workers(REQUESTS_AT_ONCE, f"{_NAME}-reader")
+        self.readers = StoppablePool(REQUESTS_AT_ONCE, f"{_NAME}-reader")
         # Apart from the readers, so that what is needed now does not queue behind what is needed later.
-        self.ahead = Workers(REQUESTS_AT_ONCE // 2, f"{_NAME}-ahead")
+        self.ahead = StoppablePool(REQUESTS_AT_ONCE // 2, f"{_NAME}-ahead")
         self.lock = threading.Lock()
         self.pending: dict[tuple[str, int], Future[None]] = {}  # the request for a block of a cached file
         self.connecting = threading.Lock()

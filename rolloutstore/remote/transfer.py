@@ -30,7 +30,7 @@ from rolloutstore.messages import counted, size_text
 from rolloutstore.remote.clients import Listed
 from rolloutstore.remote.destinations import INCOMING, Advance, Bucket, File, Folder
 from rolloutstore.remote.files import RemoteFiles, files_of
-from rolloutstore.remote.threads import Workers
+from rolloutstore.remote.threads import StoppablePool
 from rolloutstore.store.store import ReadOnlyStore, snapshot_of
 from rolloutstore.urls import store_root
 
@@ -328,7 +328,7 @@ class _Job:
         total, is_hidden = sum(file.entry.size for file in files), None if self._progress and files else True
         with (
             tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=is_hidden, leave=False) as bar,
-            Workers(_FILES_AT_ONCE, "rolloutstore-transfer") as workers,
+            StoppablePool(_FILES_AT_ONCE, "rolloutstore-transfer") as workers,
         ):
             return workers.each(lambda file: work(file, bar.update), files)
 

@@ -27,7 +27,7 @@ def unstack(batch: dict[str, NDArray[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
-class Items(list[dict[str, Any]]):
+class BatchItems(list[dict[str, Any]]):
     """Windows that are views of one batch, so that collating them need not copy."""
 
     def __init__(self, batch: dict[str, NDArray[Any]]) -> None:
@@ -60,7 +60,7 @@ class Collate:
 def _collate(fills: Mapping[str, Any], items: Sequence[dict[str, Any]]) -> dict[str, Any]:
     from rolloutstore.devices import as_tensor  # only here, so that windows can be read without torch
 
-    if isinstance(items, Items) and items.is_unchanged():
+    if isinstance(items, BatchItems) and items.is_unchanged():
         batch = items.batch
     else:
         batch = {name: _stack([np.asarray(item[name]) for item in items], fills.get(name, 0)) for name in items[0]}
@@ -134,7 +134,7 @@ class FiniteWindows(_Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """What a torch DataLoader calls, so that its batch is read at once."""
-        return Items(self._read(as_positions(indices, len(self), "window")))
+        return BatchItems(self._read(as_positions(indices, len(self), "window")))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))

@@ -15,7 +15,7 @@ from rolloutstore.format.segment import describe_ids
 from rolloutstore.format.storage import Storage, bad_file, empty_rows
 from rolloutstore.indices import Indices
 from rolloutstore.kernel.gather import SourceTable
-from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, Source
+from rolloutstore.kernel.source import COPY, SKIP, Conversion, GatherError, MappedColumn
 from rolloutstore.store.frame_cache import frame_cache_of
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class SlotStorage(NamedTuple):
     damaged: Callable[[BadFileError], DamageError]
 
     @property
-    def source(self) -> "Source | SlotStorage":
+    def source(self) -> "MappedColumn | SlotStorage":
         """Itself, unless the kernel reads the column."""
         return self.storage.source or self
 
@@ -157,7 +157,7 @@ class ColumnReader:
         storage = segment.storage(self.snapshot.entries[slot], self.name, self.column)
         return SlotStorage(storage, slot, partial(segment.damaged, file))
 
-    def load(self, slot: int) -> Source | SlotStorage:
+    def load(self, slot: int) -> MappedColumn | SlotStorage:
         opened = self._open(slot)
         self.snapshot.segments[slot].drop_when_closed(self._table, slot)
         return opened.source

@@ -13,7 +13,7 @@ from rolloutstore.store.column_view import ColumnView
 from rolloutstore.store.snapshot import Snapshot
 
 
-class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
+class EpisodeColumn(np.lib.mixins.NDArrayOperatorsMixin):
     """A column of one episode. Indexing decodes only the rows asked for, into a new NumPy array.
 
     Several rows of changing length come as a list of arrays.
@@ -77,9 +77,9 @@ class LazyRows(np.lib.mixins.NDArrayOperatorsMixin):
         return np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(isinstance(target, LazyRows) for target in options.get("out", ())):
+        if any(isinstance(target, EpisodeColumn) for target in options.get("out", ())):
             raise ArgumentError("Stored rows cannot be changed in place. Take a copy first: rows[:].")
-        return getattr(ufunc, method)(*(x[:] if isinstance(x, LazyRows) else x for x in inputs), **options)
+        return getattr(ufunc, method)(*(x[:] if isinstance(x, EpisodeColumn) else x for x in inputs), **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (np.asarray(self),)
@@ -93,8 +93,8 @@ def own_copies(rows: NDArray[Any], within: tuple[Any, ...] = ()) -> Any:
     return [own_copies(row, within) for row in rows] if rows.dtype.hasobject else np.array(rows[within])
 
 
-def history_of(view: ColumnView) -> LazyRows:
-    return LazyRows(view, view.column.history, -view.column.history)
+def history_of(view: ColumnView) -> EpisodeColumn:
+    return EpisodeColumn(view, view.column.history, -view.column.history)
 
 
 def as_positions(key: Any, size: int, what: str) -> NDArray[np.int64]:
@@ -161,13 +161,13 @@ class Episode:
         """
         return history_of(self._snapshot.column(name))[:]
 
-    def __getitem__(self, name: str) -> LazyRows:
+    def __getitem__(self, name: str) -> EpisodeColumn:
         if not isinstance(name, str):
             raise ArgumentError(f"An episode is indexed by column name first, as in episode['obs'][{name!r}].")
         if name in self._snapshot.schema.values:
             raise UnknownColumnError(f"{name!r} is a per-episode value. Read it as episode.meta[{name!r}].")
         view = self._snapshot.column(name)
-        return LazyRows(view, len(self) + view.column.final)
+        return EpisodeColumn(view, len(self) + view.column.final)
 
     def __len__(self) -> int:
         return int(self._snapshot.lengths[0])

@@ -20,7 +20,7 @@ from rolloutstore.view.catalog import PAGE_ROWS, Catalog
 from rolloutstore.view.frames import frame_layout, image_columns, is_camera
 from rolloutstore.view.latest import Latest
 from rolloutstore.view.shown_episode import PAGE_ELEMENTS, ShownEpisode, elements
-from rolloutstore.view.survey import Survey
+from rolloutstore.view.survey import Inspection
 from rolloutstore.view.traces import MAX_LINES, as_plotted, plotted_columns, plotted_rows
 
 Query = Mapping[str, str]
@@ -49,7 +49,7 @@ class Answers:
     def __init__(self, latest: Latest, previous: "Answers | None" = None) -> None:
         self.latest, self._store = latest, latest.snapshot
         store, schema = self._store, self._store.schema
-        self.survey: Survey = Survey(
+        self.survey: Inspection = Inspection(
             store, previous.survey if previous and previous.latest.snapshot.uuid == store.uuid else None
         )
         meaning = [(name, c, schema.revision(name)) for name, c in (*schema.visible.items(), *schema.values.items())]

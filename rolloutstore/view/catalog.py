@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from rolloutstore.errors import ArgumentError
 from rolloutstore.messages import brief, digits_apart
 from rolloutstore.store.snapshot import Snapshot
-from rolloutstore.view.filters import TABLE_DIGITS, Selection, scalars
+from rolloutstore.view.filters import TABLE_DIGITS, Matches, scalars
 from rolloutstore.view.measures import LONG_RUN, MEANINGS
-from rolloutstore.view.survey import Survey
+from rolloutstore.view.survey import Inspection
 from rolloutstore.view.traces import rounding_noise
 
 PAGE_ROWS = 100
@@ -25,7 +25,7 @@ _TROUBLE = {"damaged": 1, "nonfinite": 1, "outliers": 1, "spike": 1, "late": 1, 
 class Catalog:
     """As far as the survey has got. Without `trouble`, `return` is the only measure."""
 
-    def __init__(self, store: Snapshot, survey: Survey, *, trouble: bool = True) -> None:
+    def __init__(self, store: Snapshot, survey: Inspection, *, trouble: bool = True) -> None:
         stored = store.table()
         columns = {name: stored[name] for name in ("id", "length")}
         self.measures: dict[str, str] = {}  # by the name of their column
@@ -51,7 +51,7 @@ class Catalog:
 
     def page(self, query: str, sort: str, descending: bool, offset: int, around: int | None = None) -> dict[str, Any]:
         """With `around`, the page of that id if the filter matches it."""
-        selection = Selection(self.table, query)
+        selection = Matches(self.table, query)
         if selection.ambiguities and len(selection.rows):  # they may be other episodes than were meant
             raise ArgumentError("\n".join(selection.ambiguities))
         # Of episodes with equally many outliers, the one with the largest is the worst.

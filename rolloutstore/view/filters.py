@@ -36,7 +36,7 @@ _WORD = re.compile(r"""(?!['“‘(&|])(?:(?!&&|\|\|)[^\s"<>=!≥≤≠()]|\([^\
 _EXAMPLE = 'Write terms such as: length >= 300 and task = "pick up"'
 
 
-class Selection:
+class Matches:
     """The rows of a table that a filter matches. It raises ArgumentError or UnknownColumnError if it cannot be read.
 
     A null matches neither a term nor its negation. `ambiguities` says where the filter may not mean what was intended.

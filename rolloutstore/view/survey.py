@@ -75,10 +75,10 @@ class CheckResults:
             self.done[positions[valid]] = True
 
 
-class Survey:
+class Inspection:
     """Of one snapshot. Nothing is read until `advance` is called, which any thread may do."""
 
-    def __init__(self, store: Snapshot, previous: "Survey | None" = None) -> None:
+    def __init__(self, store: Snapshot, previous: "Inspection | None" = None) -> None:
         self._store = store
         self.work: _Background = previous.work if previous else _Background()
         earlier: dict[str, CheckResults] = previous.results if previous else {}

@@ -71,7 +71,7 @@ def as_rows(
     return result
 
 
-class RaggedRows:
+class RaggedItems:
     """Rows of changing length, as all their items and each row's count of them."""
 
     def __init__(self, items: Any, counts: Sequence[int]) -> None:
@@ -103,7 +103,7 @@ def as_ragged_rows(
     counts = [len(row) for row in rows]
     if not is_ragged and len(set(counts)) == 1:
         return None
-    return RaggedRows(_items_of(name, rows, stored, wanted), counts)
+    return RaggedItems(_items_of(name, rows, stored, wanted), counts)
 
 
 def _items_of(name: str, rows: list[Any], stored: Column | None, wanted: np.dtype[Any] | None) -> Rows:

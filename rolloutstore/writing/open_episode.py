@@ -13,7 +13,7 @@ from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format import disk
 from rolloutstore.format.disk import RowSpool
 from rolloutstore.format.schema import Column, describe, is_wide
-from rolloutstore.writing.episode_input import RaggedRows, flatten, has_dtype
+from rolloutstore.writing.episode_input import RaggedItems, flatten, has_dtype
 
 
 class _StepRows:
@@ -66,7 +66,7 @@ class _RaggedStepRows:
 
     def rows(self) -> Any:
         return (
-            RaggedRows(self._spool.rows(), self._counts)
+            RaggedItems(self._spool.rows(), self._counts)
             if any(self._counts)
             else [self._spool.rows()] * len(self._counts)
         )

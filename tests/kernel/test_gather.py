@@ -15,16 +15,16 @@ from rolloutstore.format.codecs.chunks import Compression
 from rolloutstore.format.disk import entry_of_bytes
 from rolloutstore.format.schema import Column
 from rolloutstore.kernel.gather import SourceTable, convert
-from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Layout, Operation, Source, Status
+from rolloutstore.kernel.source import SKIP, ByteLayout, Conversion, GatherError, MappedColumn, Operation, Status
 
-LAYOUTS = {"raw": Layout.RAW_CHUNKS, "lz4": Layout.LZ4_CHUNKS, "zstd": Layout.BLOSC_CHUNKS}
+LAYOUTS = {"raw": ByteLayout.RAW_CHUNKS, "lz4": ByteLayout.LZ4_CHUNKS, "zstd": ByteLayout.BLOSC_CHUNKS}
 
 
 def source_of_chunks(chunks, layout, rows, row_bytes, chunk_rows):
     sizes = np.array([len(chunk) for chunk in chunks], np.uint64)
     table = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
     data = np.frombuffer(b"".join(chunks), np.uint8).copy()
-    return Source(layout, data, table, np.zeros(len(chunks), np.uint8), rows, row_bytes, 0, chunk_rows)
+    return MappedColumn(layout, data, table, np.zeros(len(chunks), np.uint8), rows, row_bytes, 0, chunk_rows)
 
 
 def source_of(rows, codec, chunk_rows):
@@ -33,8 +33,8 @@ def source_of(rows, codec, chunk_rows):
         bits = rows.dtype == bool
         data = bytes(24) + (np.packbits(rows, bitorder="little") if bits else rows).tobytes()
         table = entry_of_bytes(data).block_checksums()
-        layout, data = Layout.BITS if bits else Layout.FLAT, np.frombuffer(data, np.uint8).copy()
-        return Source(layout, data, table, np.zeros(len(table), np.uint8), len(rows), column.row_bytes, 24, 18)
+        layout, data = ByteLayout.BITS if bits else ByteLayout.FLAT, np.frombuffer(data, np.uint8).copy()
+        return MappedColumn(layout, data, table, np.zeros(len(table), np.uint8), len(rows), column.row_bytes, 24, 18)
     chunks = [
         Compression(codec).encode(rows[at : at + chunk_rows].tobytes(), column, chunk_rows)
         for at in range(0, len(rows), chunk_rows)
@@ -163,7 +163,7 @@ def test_blocks_of_the_reference_lz4_encoder(kernel, mode):
         frame = struct.pack("<4B5I", 2, 1, 0x30, 1, 60_000, 60_000, 24 + len(block), 20, len(block)) + block
         chunk = frame + struct.pack("<I", google_crc32c.value(frame))
         out, first = np.empty((3, 10_000), np.uint8), seed % 4
-        table = table_of(source_of_chunks([chunk], Layout.LZ4_CHUNKS, 6, 10_000, 6))
+        table = table_of(source_of_chunks([chunk], ByteLayout.LZ4_CHUNKS, 6, 10_000, 6))
         table.gather(np.array([0]), np.array([first]), 3, out)
         assert same_bits(out, stored[first : first + 3])
 

@@ -13,7 +13,16 @@ from numcodecs import blosc
 
 from rolloutstore.kernel import backend
 from rolloutstore.kernel.gather import SourceTable, decode_chunk, encode_chunk
-from rolloutstore.kernel.source import SKIP, Conversion, GatherError, Layout, Operation, Source, Status, first_key_flag
+from rolloutstore.kernel.source import (
+    SKIP,
+    ByteLayout,
+    Conversion,
+    GatherError,
+    MappedColumn,
+    Operation,
+    Status,
+    first_key_flag,
+)
 
 
 def scene(seed, steps, shape=(48, 48, 3)):
@@ -35,7 +44,9 @@ def source_of(chunks, rows, chunk_rows):
     data = np.frombuffer(b"".join(c + s.tobytes() for c, s in zip(chunks, checksums, strict=True)), np.uint8).copy()
     index = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
     flags = np.zeros(first_key_flag(len(chunks), len(data)), np.uint8)
-    return Source(Layout.KEYFRAME_CHUNKS, data, index, flags, len(rows), rows[0].nbytes, 0, chunk_rows, checksums)
+    return MappedColumn(
+        ByteLayout.KEYFRAME_CHUNKS, data, index, flags, len(rows), rows[0].nbytes, 0, chunk_rows, checksums
+    )
 
 
 def encoded(rows, chunk_rows):

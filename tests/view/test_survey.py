@@ -10,7 +10,7 @@ import rolloutstore as rs
 from rolloutstore.format import storage
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.view import survey as surveys
-from rolloutstore.view.survey import Survey
+from rolloutstore.view.survey import Inspection
 from rolloutstore.view.traces import trace
 
 
@@ -86,7 +86,7 @@ def test_one_spike_is_found_in_any_column_however_few_the_episodes(tmp_path, cou
     for name in names:
         episodes[-1][name][29:].flat[0] = -1e6
     store = snapshot_of(write_store(tmp_path / "s", episodes))
-    survey = Survey(store)
+    survey = Inspection(store)
     survey.advance(survey.results, np.inf)
     assert survey.columns()["outliers"].to_pylist() == [0] * (count - 1) + [len(names)]
     found = [each for each in survey.findings(count - 1)[0] if each.measure == "outliers"]
@@ -118,7 +118,7 @@ def test_findings_name_the_worst_elements_however_rows_are_cut(tmp_path, monkeyp
         rows[20 * element : 20 * element + element + 1, element + 8] = np.nan
     rows[3, 11] = 1e6
     monkeypatch.setattr(storage, "SLICE_BYTES", piece_bytes)
-    found, _ = Survey(snapshot_of(write_store(tmp_path / "s", [{"x": rows}]))).findings(0)
+    found, _ = Inspection(snapshot_of(write_store(tmp_path / "s", [{"x": rows}]))).findings(0)
     assert [(each.measure, each.element, each.step, each.count, each.more) for each in found] == [
         *(("nonfinite", e + 8, 20 * e, e + 1, 7 * (e == 7)) for e in range(11, 6, -1)),
         *(("outliers", e, 300 + e, 1 + (e == 11), 7 * (e == 7)) for e in range(11, 6, -1)),
@@ -129,7 +129,7 @@ def test_what_is_unchecked_or_missing_is_not_called_zero(tmp_path):
     depth = np.ones((3, 32, 32), np.float32)
     store = write_store(tmp_path / "s", [{"depth": depth * np.nan, "x": np.ones(3)}])
     store.add_columns(lambda x: {"reward": x}, inputs=["x"], progress=False)
-    survey = Survey(snapshot_of(write_store(tmp_path / "s", [{"depth": depth, "x": np.ones(3)}])))
+    survey = Inspection(snapshot_of(write_store(tmp_path / "s", [{"depth": depth, "x": np.ones(3)}])))
     survey.advance(["returns", "numbers"], np.inf)
     assert [survey.columns()[name].to_pylist() for name in ("nonfinite", "damaged")] == [[None, None]] * 2
     survey.advance(["frames"], np.inf)
@@ -176,7 +176,7 @@ def test_each_episode_is_judged_by_its_own_codec(tmp_path, is_one_segment):
 
 def test_work_comes_in_small_parts_and_urgent_episodes_first(tmp_path, monkeypatch):
     monkeypatch.setattr(surveys, "_BATCH_STEPS", 1)
-    survey, stages = Survey(snapshot_of(robot_store(tmp_path / "s"))), []
+    survey, stages = Inspection(snapshot_of(robot_store(tmp_path / "s"))), []
     while not survey.advance(["frames"], 0, [2]):
         stages.append(tuple(survey.columns()["frozen"].to_pylist()))
     assert list(dict.fromkeys(stages)) == [(None,) * 4, (None, None, 40, None), (0, None, 40, None), (0, 0, 40, None)]
@@ -186,10 +186,10 @@ def test_work_comes_in_small_parts_and_urgent_episodes_first(tmp_path, monkeypat
 def test_only_what_an_edit_touched_is_measured_again(tmp_path):
     robot_store(tmp_path / "s", 4)
     store = robot_store(tmp_path / "s", 2)
-    survey = Survey(snapshot_of(store))
+    survey = Inspection(snapshot_of(store))
     survey.advance(survey.results, np.inf)
     store = store.delete(0).update(5, action=robot_episode(0)["action"])
-    survey = Survey(snapshot_of(store), survey)
+    survey = Inspection(snapshot_of(store), survey)
     assert survey.columns()["frozen"].to_pylist() == [0, 40, 0, 0, 0]
     assert survey.results["numbers"].done.tolist() == [True, True, True, False, False]
     survey.advance(survey.results, np.inf)

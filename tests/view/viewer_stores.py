@@ -13,7 +13,7 @@ from rolloutstore.format import arrow
 from rolloutstore.store.store import snapshot_of
 from rolloutstore.view.catalog import Catalog
 from rolloutstore.view.server import Viewer
-from rolloutstore.view.survey import Survey
+from rolloutstore.view.survey import Inspection
 from rolloutstore.writing.new_segment import EpisodeData, SegmentBuilder
 from rolloutstore.writing.transaction import create_store, transaction
 
@@ -108,7 +108,7 @@ def robot_store(path, count=4):
 
 
 def surveyed(store):
-    survey = Survey(snapshot_of(store))
+    survey = Inspection(snapshot_of(store))
     survey.advance(survey.results, np.inf)
     return Catalog(snapshot_of(store), survey)
 

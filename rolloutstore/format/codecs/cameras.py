@@ -30,7 +30,7 @@ from rolloutstore.media.encode import DEFAULT_CRF, VideoEncoder
 from rolloutstore.media.encoded import EncodedRows, MediaError, Settings, library
 from rolloutstore.media.jpeg import DEFAULT_QUALITY, JpegRows, encode_jpeg
 from rolloutstore.media.mp4 import Mp4Writer
-from rolloutstore.media.track import MP4_FORMATS, Stream, Track
+from rolloutstore.media.track import MP4_FORMATS, StreamFormat, Track
 from rolloutstore.media.video import VideoRows
 
 PACKETS, ROWS, STREAM = "packets.arrow", "rows.arrow", "stream.json"
@@ -108,7 +108,7 @@ class _Video(_Frames):
 class _Description(msgspec.Struct):
     """A video column's stream.json."""
 
-    stream: Stream
+    stream: StreamFormat
     fps: tuple[int, int]
 
 
@@ -374,7 +374,7 @@ class _VideoWriter(ColumnWriter):
         with path.open("rb") as file, demuxing(file, ignore_editlist="1") as (video, found):
             offsets, sizes, checksums = zip(*((p.pos, p.size, crc32c(bytes(p))) for p in found), strict=True)
             assert mp4.stream is not None and len(sizes) == len(mp4.positions)
-            stream = msgspec.structs.replace(mp4.stream, header=Stream.of(video.codec_context).header)
+            stream = msgspec.structs.replace(mp4.stream, header=StreamFormat.of(video.codec_context).header)
         positions = np.array(mp4.positions) - mp4.leading
         packets = {
             "offset": offsets,

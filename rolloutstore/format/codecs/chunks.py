@@ -17,7 +17,7 @@ from rolloutstore.format.schema import Column
 from rolloutstore.format.segment import Location, is_shard
 from rolloutstore.format.storage import Codec, ColumnWriter, KernelStorage, Storage, Written
 from rolloutstore.indices import Indices
-from rolloutstore.kernel.source import Layout, Source, first_key_flag
+from rolloutstore.kernel.source import ByteLayout, MappedColumn, first_key_flag
 from rolloutstore.platform import sync
 
 MAX_CHUNK_BYTES = 1 << 26
@@ -113,7 +113,7 @@ def _candidates(codec: str, column: Column) -> list[Compression]:
 class Chunks(Codec):
     """No data shrinks further than `best_ratio`, so a file's size bounds the memory that its rows take."""
 
-    def __init__(self, name: str, layout: Layout, best_ratio: int) -> None:
+    def __init__(self, name: str, layout: ByteLayout, best_ratio: int) -> None:
         self.name, self._layout, self._best_ratio = name, layout, best_ratio
 
     def writer(self, folder: Path, stem: str, column: Column, settings: dict[str, int | str]) -> ColumnWriter:
@@ -133,13 +133,15 @@ class Chunks(Codec):
 
 
 class ShardStorage(KernelStorage):
-    def __init__(self, file: FileBytes, location: Location, column: Column, rows: int, layout: Layout) -> None:
+    def __init__(self, file: FileBytes, location: Location, column: Column, rows: int, layout: ByteLayout) -> None:
         super().__init__(column, rows)
         self._file, size = file, file.entry.size
         tail = file.part(size - _tables_bytes(location, rows), size)
         index, checksums = _parse_tables(tail, -(-rows // location.chunk_rows), file.entry)
-        flags = file.flags(first_key_flag(len(index), size) if layout == Layout.KEYFRAME_CHUNKS else len(index))
-        self.source = Source(layout, file.data, index, flags, rows, column.row_bytes, 0, location.chunk_rows, checksums)
+        flags = file.flags(first_key_flag(len(index), size) if layout == ByteLayout.KEYFRAME_CHUNKS else len(index))
+        self.source = MappedColumn(
+            layout, file.data, index, flags, rows, column.row_bytes, 0, location.chunk_rows, checksums
+        )
 
     def fetch(self, rows: Indices, count: int) -> None:
         unit = self.source.unit
@@ -257,6 +259,6 @@ class ShardWriter(ColumnWriter):
         return json.dumps(document).encode()
 
 
-AUTO = Chunks("auto", Layout.LZ4_CHUNKS, 1)  # only for writing, so it is not registered
-LZ4 = Chunks("lz4", Layout.LZ4_CHUNKS, 1 << 8)
-CODECS = [LZ4, Chunks("zstd", Layout.BLOSC_CHUNKS, 1 << 15), Chunks("raw", Layout.RAW_CHUNKS, 1)]
+AUTO = Chunks("auto", ByteLayout.LZ4_CHUNKS, 1)  # only for writing, so it is not registered
+LZ4 = Chunks("lz4", ByteLayout.LZ4_CHUNKS, 1 << 8)
+CODECS = [LZ4, Chunks("zstd", ByteLayout.BLOSC_CHUNKS, 1 << 15), Chunks("raw", ByteLayout.RAW_CHUNKS, 1)]

@@ -16,7 +16,7 @@ from rolloutstore.format.storage import ColumnWriter, Storage
 from rolloutstore.indices import Indices
 from rolloutstore.kernel import backend
 from rolloutstore.kernel.gather import MAX_ROW_BYTES, encode_chunk
-from rolloutstore.kernel.source import KEY_BLOCK, Layout
+from rolloutstore.kernel.source import KEY_BLOCK, ByteLayout
 from rolloutstore.kernel.twin import BadChunkError, KeyChunk
 from rolloutstore.messages import warn
 
@@ -90,4 +90,4 @@ class _KeyframeCompression(Compression):
         return with_checksum(encode_chunk(np.frombuffer(chunk, column.dtype).reshape(-1, *column.shape), rows))
 
 
-CODECS = [Keyframes("keyframe", Layout.KEYFRAME_CHUNKS, best_ratio=MAX_ROW_BYTES)]
+CODECS = [Keyframes("keyframe", ByteLayout.KEYFRAME_CHUNKS, best_ratio=MAX_ROW_BYTES)]

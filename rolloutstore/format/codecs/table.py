@@ -16,7 +16,7 @@ from rolloutstore.format.schema import Column, check_text, is_wide
 from rolloutstore.format.segment import Location
 from rolloutstore.format.storage import Codec, ColumnWriter, KernelStorage, Storage, Written
 from rolloutstore.indices import Indices
-from rolloutstore.kernel.source import Conversion, Layout, Source
+from rolloutstore.kernel.source import ByteLayout, Conversion, MappedColumn
 
 _BYTE = Column(np.dtype(np.uint8), ())
 
@@ -52,9 +52,9 @@ class _Numbers(KernelStorage):
     def __init__(self, file: FileBytes, location: Location, column: Column, rows: int) -> None:
         super().__init__(column, rows)
         self._file = file
-        layout, unit = Layout.BITS if column.dtype.kind == "b" else Layout.FLAT, BLOCK_BYTES.bit_length() - 1
+        layout, unit = ByteLayout.BITS if column.dtype.kind == "b" else ByteLayout.FLAT, BLOCK_BYTES.bit_length() - 1
         table, flags = file.entry.block_checksums(), file.flags(file.entry.blocks)
-        self.source = Source(layout, file.data, table, flags, rows, column.row_bytes, location.offset, unit)
+        self.source = MappedColumn(layout, file.data, table, flags, rows, column.row_bytes, location.offset, unit)
 
     def fetch(self, rows: Indices, count: int) -> None:
         offset, size, per_byte = self.source.offset, self.column.row_bytes, 8 if self.column.dtype.kind == "b" else 1
