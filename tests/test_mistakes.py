@@ -79,3 +79,11 @@ def test_a_writer_is_told_the_dtypes_that_fit(store):
 def test_a_mistyped_column_is_named_before_its_options(store):
     with pytest.raises(rs.UnknownColumnError, match="Did you mean 'reward'"):
         rs.Windows(store, fields={"points": rs.Field("rewad", items=512)})
+
+
+@pytest.mark.parametrize("field", [rs.Goal("goal"), rs.Next("goal"), rs.Relative("goals", to="goal")])
+def test_a_per_episode_value_is_not_called_unknown(tmp_path, field):
+    with rs.Writer(tmp_path / "s") as writer:
+        writer.add({"goals": np.arange(3.0)}, meta={"goal": 1.0})
+    with pytest.raises(rs.UnknownColumnError, match="'goal' is a per-episode value"):
+        rs.Windows(rs.open(tmp_path / "s"), fields={"x": field})

@@ -103,10 +103,15 @@ class Snapshot:
         return self._views[name]
 
     def unknown(self, name: str, known: Iterable[str]) -> UnknownColumnError:
-        """The error for a name that this snapshot lacks."""
+        """The error for a name that is no step column of this snapshot."""
+        if name in self.schema.values:
+            return UnknownColumnError(
+                f"{name!r} is a per-episode value, and this needs a row for each step. Read it from episode.meta or "
+                "store.episodes, or with a plain Field."
+            )
         with suppress(RolloutStoreError):
             latest = read_manifest(self.files).schema
-            if name in {*latest.visible, *latest.values} - self.schema.values.keys():
+            if name in {*latest.visible, *latest.values}:
                 return UnknownColumnError(f"{name!r} was added after this store or view was opened. Use its refresh().")
         return unknown_column(name, known)
 
