@@ -76,7 +76,7 @@ def draw(results: Result, file: Path) -> None:
             axes.bar_label(bars, list(map(_times, ratios)), padding=3, fontsize=8)
         labels = [f"{line.work}\nagainst {line.peer}".replace("`", "") for line in lines]
         axes.set_yticks(range(len(lines)), labels, fontsize=9)
-        axes.set(xscale="log", xlim=(0.3, 100), ylim=(len(lines) - 0.5, -0.5))
+        axes.set(xscale="log", xlim=(0.2, 100), ylim=(len(lines) - 0.5, -0.5))
         axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5×", "as fast", "2×", "5×", "10×", "20×", "50×"])
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
