@@ -243,6 +243,8 @@ class _Rebuilder:
         if call.module in ("builtins", "__builtin__") and call.name in ("set", "frozenset"):
             return sorted(self.build(args[0], depth) if args else [], key=repr)
         if call.module in ("builtins", "__builtin__") and call.name in ("getattr", "object"):
+            if args and isinstance(args[0], type):  # Python 3.11.2 saves an enum by its name
+                return _text(args[1])
             return Unstorable("it is code", is_data=False)
         if call.module == "builtins" and call.name == "range":
             self._budget.spend(ITEM_BYTES * len(range(*args)))

@@ -26,7 +26,14 @@ SECONDS = [NEW_YEAR + t * 10**9 for t in STEPS]
 
 
 class Phase(enum.Enum):
-    REACH = "reach"
+    reach = "reach"
+
+
+class PhaseByName(enum.Enum):
+    reach = 1
+
+    def __reduce_ex__(self, protocol):  # as Python 3.11.2 has it
+        return getattr, (type(self), self.name)
 
 
 @dataclasses.dataclass
@@ -53,7 +60,7 @@ VALUES = {
     "huge numbers": ([2**100 + t for t in STEPS], [str(2**100 + t) for t in STEPS]),
     "ids": ([uuid.UUID(int=t) for t in STEPS], [str(uuid.UUID(int=t)) for t in STEPS]),
     "paths": ([pathlib.PurePosixPath("/a", str(t)) for t in STEPS], [f"/a/{t}" for t in STEPS]),
-    "an enum": ([Phase.REACH] * 4, ["reach"] * 4),
+    "an enum": ([Phase.reach] * 4, ["reach"] * 4),
     "sets": ([set(range(t)) for t in STEPS], [list(range(t)) for t in STEPS]),
     "bytes": ([b"\xff" * (t + 1) for t in STEPS], [[255] * (t + 1) for t in STEPS]),
     "bytearrays": ([bytearray([255, t]) for t in STEPS], [[255, t] for t in STEPS]),
@@ -68,6 +75,12 @@ VALUES = {
         [json.dumps([{"force": 0.5, "body": "cup"}] * t) for t in STEPS],
     ),
 }
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_an_enum_that_was_saved_by_its_name_is_that_name(src, protocol):
+    save_pickle(src / "a.pkl", {**EPISODE, "x": [PhaseByName.reach] * 4}, protocol)
+    assert convert(src)[0]["x"][:].tolist() == ["reach"] * 4
 
 
 @pytest.mark.parametrize("name", VALUES)
