@@ -20,12 +20,13 @@ from conversion.sources import made, zarr_group
 from PIL import Image
 
 CAPPED = """
-import json, resource, sys
+import json, resource, sys, threading
 from pathlib import Path
 import h5py, pyarrow.parquet, zarr
 import rolloutstore as rs, rolloutstore.ingest.convert
 data = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (data + (150 << 20),) * 2)
+threading.stack_size(1 << 19)  # the cap counts the unused 8 MB of each thread that Zarr starts
 results = {}
 for path in sorted(Path(sys.argv[1]).iterdir()):
     try:
