@@ -413,7 +413,7 @@ def _may_have_reward_first(values: Values, free: list[str]) -> bool:
 
 
 def _shows_the_ends(obs: Any, after: Any, flag: Any, other: Any) -> bool:
-    """Whether `flag` is set exactly where the observations break off, and `other` seldom, and not at all of those."""
+    """Whether `flag` is set exactly where the observations break off, while `other` looks like a sparse reward."""
     if not (isinstance(obs, ARRAYS) and _runs_on(obs, after) and len(obs) == len(flag) == len(other) and is_flag(flag)):
         return False
     goes_on = continues(obs, after)

@@ -16,6 +16,7 @@ from rolloutstore.ingest.protocol import Origin, SourceEpisode
 from rolloutstore.ingest.recipe import Layout
 from rolloutstore.ingest.rows import ARRAYS, FrameRows, RaggedRows
 
+from ..read.axes import are_whole_numbers
 from ..read.reading import Reading
 from ..read.streams import (
     IN_NAMES,
@@ -86,7 +87,7 @@ def _candidate(key: str, episode: SourceEpisode) -> _Found | None:
     if not (is_named or unit):
         return None
     unit = unit or next((UNIT_WORDS[word] for word in sorted(words) if word in UNIT_WORDS), None)
-    is_whole = bool((numbers == np.floor(numbers)).all())
+    is_whole = are_whole_numbers(numbers)
     rises_by_one = len(moves) > 0 and bool((moves == 1).mean() > 0.8)
     return _Found(numbers, unit, may_count=unit is None and is_whole and (is_in_names or rises_by_one))
 

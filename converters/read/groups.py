@@ -93,7 +93,7 @@ def normalised(value: str) -> str:
 
 
 def unmatched(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
-    """The names that only one side has, if most match and it is no shift of all. Each side may then have lost some."""
+    """The names that only one list has, if the two otherwise agree. Lists that count from other starts give none."""
     is_mostly_equal = any(map(operator.eq, ours, theirs)) and 2 * len(set(ours) & set(theirs)) >= len(ours)
     return sorted(set(ours) ^ set(theirs), key=natural_key) if is_mostly_equal else []
 

@@ -121,7 +121,7 @@ class Manifest:
 
     @property
     def files(self) -> dict[str, FileEntry]:
-        """Those, and the files of its segments."""
+        """Its side files and the files of its segments, by their names from the root."""
         of_segments = {f"{entry.folder}/{name}": file for entry in self.segments for name, file in entry.files.items()}
         return self.side_files | of_segments
 

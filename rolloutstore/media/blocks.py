@@ -38,7 +38,7 @@ def _blocks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
 
 
 def _mp4_block(header: bytes) -> int:
-    """The bytes of the block that begins so, or 0 if it does not say. So for the next two."""
+    """The size of the block that has this header, or 0 if the header does not state it."""
     size = int.from_bytes(header[:4], "big")
     return 0 if not header[4:8].isalnum() else int.from_bytes(header[8:16], "big") if size == 1 else size
 

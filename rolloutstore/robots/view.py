@@ -15,7 +15,7 @@ from rolloutstore import pictures
 from rolloutstore.arguments import number_between
 from rolloutstore.errors import ArgumentError, SchemaError
 from rolloutstore.format.codec_choice import encoding_of
-from rolloutstore.format.schema import ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_STATS, belongs_to_the_action
+from rolloutstore.format.schema import ELEMENT_NAMES, LEROBOT_FEATURES, LEROBOT_STATS, belongs_to_the_action, by_column
 from rolloutstore.format.storage import slices
 from rolloutstore.indices import Flags, Indices
 from rolloutstore.kernel.source import Conversion, Operation
@@ -182,22 +182,18 @@ class StoreView(View):
         self.columns, self.left_out = columns_by_key(chosen, rename, self.is_from_lerobot)
         self.features = self._features()
         # LeRobot's edit tools take every feature with "image" in its name for a camera, and fail on any other.
-        own = (key for key in self.columns if key not in (*self._by_column(LEROBOT_FEATURES), *rename.values()))
+        own = (key for key in self.columns if key not in (*by_column(self._attrs, LEROBOT_FEATURES), *rename.values()))
         if misleading := [key for key in own if "image" in key and not is_camera(self.features[key])]:
             plainer = {name: key.replace("image", "img") for key in misleading for name in self.columns[key]}
             self.columns, _ = columns_by_key(chosen, {**rename, **plainer}, self.is_from_lerobot)
             self.features = self._features()
 
-    def _by_column(self, attr: str) -> dict[str, Any]:
-        found = self._attrs.get(attr)
-        return found if isinstance(found, dict) else {}
-
     def _features(self) -> dict[str, Feature]:
         """In the order that LeRobot recorded, which is the order in which a policy sees its cameras."""
-        recorded, features = self._by_column(LEROBOT_FEATURES), {}
+        recorded, features = by_column(self._attrs, LEROBOT_FEATURES), {}
         for key, names in self.columns.items():
             columns, own = {name: self.store.schema[name] for name in names}, recorded.get(names[0], {})
-            features[key] = described(key, columns, self._by_column(ELEMENT_NAMES), own)
+            features[key] = described(key, columns, by_column(self._attrs, ELEMENT_NAMES), own)
             if not own and is_camera(features[key]) and self._is_video(names[0]):
                 features[key]["dtype"] = "video"
         features |= {key: recorded.get(key, {}) | counter(key) for key in COUNTERS}
@@ -300,7 +296,7 @@ class StoreView(View):
 
     def recorded_stats(self) -> dict[str, Any]:
         """A copy of a store does not say which columns were edited, so only what a conversion made can vouch."""
-        manifest, recorded = self.snapshot.manifest, self._by_column(LEROBOT_STATS)
+        manifest, recorded = self.snapshot.manifest, by_column(self._attrs, LEROBOT_STATS)
         is_whole = self._attrs.get(STATS_FRAMES) == self.bounds[-1] and self.snapshot.is_whole
         if not (self._has_folder or (manifest.conversion and is_whole)):
             return {}
@@ -332,7 +328,9 @@ class StoreView(View):
     def omissions(self) -> list[str]:
         left_out = dict(self.left_out)
         if self._has_folder:  # its conversion said so only once
-            absent = (key for key in self._by_column(LEROBOT_FEATURES) if key not in (*self.store.schema, *COUNTERS))
+            absent = (
+                key for key in by_column(self._attrs, LEROBOT_FEATURES) if key not in (*self.store.schema, *COUNTERS)
+            )
             left_out |= dict.fromkeys(absent, "the folder lists it, and has no data for it")
         return [f"{name!r} is left out: {why}." for name, why in left_out.items()]
 

@@ -288,13 +288,17 @@ def test_rows_without_times_are_refused(src):
     assert "force" not in converted(src, drop="force").schema
 
 
-@pytest.mark.parametrize("mark", ["done", "episode"])
-def test_a_log_may_cut_episodes(src, mark):
+def write_three_marked_episodes(src, mark, actions):
     camera, log = ticks(30, 3, EPOCH + 0.01), ticks(10, 3, EPOCH)
     marks = {"done": np.arange(30) % 10 == 9, "episode": np.arange(30) // 10}
     write_video(src / "cam.mp4", range(90))
     write_log(src / "cam_times.csv", {"t": camera})
-    write_log(src / "log.csv", {"t": log, "action": np.arange(30.0), mark: marks[mark]})
+    write_log(src / "log.csv", {"t": log, "action": actions, mark: marks[mark]})
+
+
+@pytest.mark.parametrize("mark", ["done", "episode"])
+def test_a_log_may_cut_episodes(src, mark):
+    write_three_marked_episodes(src, mark, np.arange(30.0))
     store = converted(src)
     assert [sorted(set(own["action"][:] // 10)) for own in store] == [[0], [1], [2]] and store.num_steps == 87
     assert mark != "done" or all(np.flatnonzero(own["done"][:]).tolist() == [len(own) - 1] for own in store)
@@ -505,11 +509,7 @@ def test_angles_that_wrap_are_interpolated_the_short_way(src, least, turn):
 
 @pytest.mark.parametrize("mark", ["done", "episode"])
 def test_flags_and_ids_are_not_interpolated(src, mark):
-    camera, log = ticks(30, 3, EPOCH + 0.01), ticks(10, 3, EPOCH)
-    marks = {"done": np.arange(30) % 10 == 9, "episode": np.arange(30) // 10}
-    write_video(src / "cam.mp4", range(90))
-    write_log(src / "cam_times.csv", {"t": camera})
-    write_log(src / "log.csv", {"t": log, "action": np.arange(30.0) / 4, mark: marks[mark]})
+    write_three_marked_episodes(src, mark, np.arange(30.0) / 4)
     assert [len(episode) for episode in converted(src, sample={"log": "linear"})] == [30, 30, 27]
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rolloutstore.arguments import as_array
 from rolloutstore.errors import ArgumentError
 from rolloutstore.format.casting import checked_cast, numeric_dtype
-from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Column, belongs_to_the_action
+from rolloutstore.format.schema import ELEMENT_NAMES, PUBLISHED_NAMES, Column, belongs_to_the_action, by_column
 from rolloutstore.sampling.fields.field import Field, StepReader
 from rolloutstore.sampling.fields.poses import Pose, element_numbers, move_frame
 from rolloutstore.sampling.fields.reader import FLOAT32, Arrays, Cursor, Need, Outputs, Reader
@@ -93,7 +93,7 @@ def check_same_joints(attrs: Mapping[str, Any], action: str, state: str, element
     """Each of these elements has to mean the same in both columns, as far as their names tell."""
 
     def listed(attr: str, column: str) -> list[Any]:
-        names = by_column.get(column) if isinstance(by_column := attrs.get(attr), Mapping) else None
+        names = by_column(attrs, attr).get(column)
         return list(names) if isinstance(names, list | tuple) else []
 
     # A column without names most likely has the order in which the other's joints were published.
