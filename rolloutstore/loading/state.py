@@ -44,7 +44,7 @@ def check_state(state: Mapping[str, Any], own: Mapping[str, Any], strict: bool) 
         saved = state["arguments"].get(name)
         # In states of version 1, `terminated` could be left out where it now has to be given.
         if state["version"] == 1 and "terminated=" not in str(saved):
-            value = re.sub(r", terminated=[^,)]*", "", value)
+            value = re.sub(r", terminated=[^,)]*|terminated=[^,)]*(, )?", "", value)
         if saved != value and not (has_other_ranks and name in ("world_size", "batch_size")):
             raise ArgumentError(
                 f"The state is of a Loader with {name}={saved}, and this one has {name}={value}. "
